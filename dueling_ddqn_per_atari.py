@@ -7,27 +7,30 @@ Counts and frequencies are in steps: agent decisions of four frames each, summed
     python dueling_ddqn_per_atari.py --env-id BreakoutNoFrameskip-v4
 """
 
+import atexit
 import copy
 import ctypes
 import gc
 import io
 import json
+import logging
 import math
 import os
 import random
+import re
 import signal
 import sys
 import time
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, fields, replace
 from functools import cache, partial
-from importlib import import_module
-from importlib.metadata import distributions, entry_points, version
+from importlib import import_module, metadata, util
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from statistics import fmean
+from typing import Annotated, Any, Literal, NamedTuple
 
 import ale_py
 import gymnasium as gym
@@ -38,36 +41,39 @@ import torch
 import torch.nn.functional as F
 import tyro
 from filelock import FileLock
+from gymnasium import wrappers
 from gymnasium.spaces import Box, Discrete
+from numpy.random import Generator, default_rng
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
-from torch.utils._pytree import tree_all, tree_map
+from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from dqn_replay import Batch, ReplayBuffer
 
-UnitInterval = Annotated[float, Field(ge=0, le=1)]
+SCRIPT = Path(__file__)
 THREAD_COUNT = min(torch.get_num_threads(), joblib.cpu_count())  # honors OMP_NUM_THREADS, affinity and CPU quotas
-LEGACY_ARGS = {"clip_rewards": True}  # the values in stored runs that predate these arguments
+VALIDATION = ConfigDict(allow_inf_nan=False, extra="forbid", validate_assignment=True)
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
 
 
-@dataclass(config=ConfigDict(allow_inf_nan=False, extra="forbid"))
+@dataclass(config=VALIDATION)
 class Hyperparameters:  # a resumed run must keep all of these
-    exp_name: Annotated[str, Field(pattern=r"^[^/\\]+$")] = Path(__file__).stem  # part of the run directory's name
+    exp_name: Annotated[str, Field(pattern=r"^[^/\\]+$")] = SCRIPT.stem  # part of the run directory's name
     env_id: str = "BreakoutNoFrameskip-v4"  # an ALE game, or any env with image observations and discrete actions
     seed: NonNegativeInt = 1  # seeds the weights, the envs, exploration and the replay buffer
-    num_envs: Annotated[int, Field(ge=0, le=1024)] = 0  # 0: 32 on a GPU, 8 on a CPU; the updates per step do not change
+    num_envs: Annotated[int, Field(ge=0, le=1024)] = 0  # 0: 64 on a GPU, 8 on a CPU; the updates per step do not change
     life_loss: bool = True  # treat a lost life as terminal in the TD target; the episode continues
     fire: bool = True  # override the first action of each life with FIRE
     sticky_actions: UnitInterval | None = None  # action repeat probability; None: 0 for v4, 0.25 for v5
-    clip_rewards: bool | None = None  # train on the reward's sign; None: only on Atari
+    clip_rewards: tyro.conf.DisallowNone[bool | None] = None  # train on the reward's sign; by default only on Atari
     buffer_size: PositiveInt = 1_000_000  # replay buffer capacity, in steps
     learning_starts: NonNegativeInt = 80_000  # steps before the first update; random unless --load-model
     train_frequency: PositiveInt = 4  # steps between updates
     gradient_steps: PositiveInt = 1  # gradient steps per update
-    batch_size: PositiveInt = 32  # transitions per gradient step
+    batch_size: Annotated[int, Field(ge=1, le=16384)] = 32  # transitions per gradient step
     gamma: UnitInterval = 0.99  # discount factor
     n_step: PositiveInt = 1  # length of the n-step return
     target_network_frequency: PositiveInt = 1000  # steps between target network updates
@@ -94,25 +100,25 @@ class Hyperparameters:  # a resumed run must keep all of these
         return (3, 48, 48) if self.network == "compact" else (4, 84, 84)
 
 
-@dataclass
+@dataclass(config=VALIDATION)
 class Args(Hyperparameters):
     total_timesteps: Annotated[int, Field(ge=1, le=2**62)] = 10_000_000  # training steps; increase it to extend a run
     run_dir: str | None = None  # directory to write to or resume from; None: a new one in runs/
     log_frequency: PositiveInt = 1000  # steps between logged losses
     checkpoint_frequency: PositiveInt = 500_000  # steps between checkpoints
-    eval_frequency: NonNegativeInt | None = None  # steps between evaluations; None: 100,000 or more; 0: final only
-    eval_episodes: Annotated[int, Field(ge=1, le=65535)] | None = None  # None: total_timesteps / 100,000, from 1 to 10
+    eval_frequency: NonNegativeInt | None = None  # steps between evaluations; None: a tenth of the run; 0: never
+    eval_episodes: Annotated[int, Field(ge=1, le=1024)] | None = None  # episodes per evaluation; None: 10
     eval_epsilon: UnitInterval = 0.01  # epsilon during evaluation
     eval_max_frames: Annotated[int, Field(ge=4, le=2**30)] = 108_000  # truncation limit of evaluation episodes
-    capture_video: bool = False  # record the final evaluation's first episode to video.mp4
+    capture_video: bool = False  # record an episode of the final policy to video.mp4
     save_model: bool = False  # also save model.pt under CleanRL's name, {exp_name}.cleanrl_model
     track: bool = False  # also log to Weights & Biases
     wandb_project_name: str = "cleanRL"  # W&B project
     wandb_entity: str | None = None  # W&B entity
     cuda: bool = True  # use a CUDA GPU if available
     torch_deterministic: bool = True  # use only deterministic cuDNN algorithms
-    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of the hidden layers; auto: bf16 on CPUs that support it
-    compile: bool = True  # capture CUDA graphs on a GPU; disable to debug
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of the hidden layers; auto: bf16 where it is faster
+    compile: bool = True  # on a GPU, use torch.compile and CUDA graphs; disable to debug
 
 
 # ---- Algorithm
@@ -124,10 +130,10 @@ class QNetwork(nn.Module):
         self.dtype = dtype  # of the hidden layers' arithmetic; the weights and the output stay float32
         self.dueling = args.dueling
         if args.network == "compact":
-            convolutions = [nn.Conv2d(3, 64, 4, 2), nn.Conv2d(64, 64, 3, 2), nn.Conv2d(64, 64, 3)]
+            convolutions = [PatchConv2d(3, 64, 4, 2), PatchConv2d(64, 64, 3, 2), PatchConv2d(64, 64, 3)]
             features = 5184
         else:
-            convolutions = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
+            convolutions = [PatchConv2d(4, 32, 8, 4), PatchConv2d(32, 64, 4, 2), PatchConv2d(64, 64, 3)]
             features = 3136
         self.convolutions = nn.ModuleList(convolutions)
         self.hidden = WideLinear(features, 1024 if args.dueling else 512)  # two streams of 512, side by side
@@ -160,149 +166,178 @@ def compute_td_loss(agent: Agent, batch: Batch[Tensor]) -> tuple[Tensor, Tensor,
         td_target = batch.returns + batch.discounts * next_values  # (B,); discounts is gamma^n, or 0 if terminal
     q_values = agent.q_network(batch.obs).gather(1, batch.actions[:, None]).squeeze(1)  # (B,)
     loss_function = F.huber_loss if agent.args.loss == "huber" else F.mse_loss
-    loss = (batch.weights * loss_function(q_values, td_target, reduction="none")).mean()
+    weights = batch.weights / batch.weights.max()  # a prefetched batch is part of a larger sample
+    loss = (weights * loss_function(q_values, td_target, reduction="none")).mean()
     return loss, q_values.detach(), (td_target - q_values.detach()).abs()
 
 
-def run_training_loop(agent: Agent, run: Run, replay: ReplayBuffer, stack: ExitStack) -> None:
+def run_training_loop(agent: Agent, envs: AtariEnvs, replay: ReplayBuffer, run: Run) -> None:
+    """Each iteration takes one step in every env, and runs the updates that are due while the emulators work."""
     args = agent.args
-    stack.callback(run.write_scalars)
-    envs = AtariEnvs(args, stack.enter_context(closing(make_vector_env(args, args.num_envs))), agent.rng)
     replay.add(envs.obs[:, -1], envs.actions, envs.rewards, envs.terminated, envs.episode_start)
+
     while agent.step < args.total_timesteps and not run.stop_signals:
-        get_actions = agent.select_actions_async(envs.obs)
-        steps = range(agent.step + 1, min(agent.step + args.num_envs, args.total_timesteps) + 1)
-        for agent.step in steps:
-            if agent.step > args.learning_starts:
-                if agent.step % args.train_frequency == 0 and len(replay):
-                    for _ in range(args.gradient_steps):
-                        agent.update_network(replay)
-                if agent.step % args.target_network_frequency == 0:
-                    agent.update_target_network()
-                if is_evaluation_due(agent):
-                    evaluate_policy(agent, run)
-            if agent.step % args.log_frequency == 0:
-                schedules = {"charts/epsilon": agent.get_epsilon(), "charts/beta": agent.get_beta()}
-                run.log_metrics(schedules | agent.metrics, replay)
-            if agent.step == steps[len(steps) // 2]:  # a GPU now has updates queued, and the rest overlap the envs
-                envs.send(get_actions())
-        run.write_scalars(delay_steps=args.num_envs)
-        run.update_thread_count()
+        # Act. This is the only point at which the loop waits for a GPU, so logging after it is cheap.
+        envs.send(agent.select_actions(envs.obs))
+        agent.update_priorities(replay)
+        if agent.is_due(args.log_frequency):
+            schedules = {"charts/epsilon": agent.get_epsilon(), "charts/beta": agent.get_beta()}
+            run.logger.log_training(agent, replay, schedules)
+
+        # Learn
+        for _ in range(min(args.num_envs, args.total_timesteps - agent.step)):
+            agent.step += 1
+            if agent.step <= args.learning_starts:
+                continue
+            if agent.step % args.train_frequency == 0 and len(replay) > 0:
+                for _ in range(args.gradient_steps):
+                    agent.update_network(replay)
+            if agent.step % args.target_network_frequency == 0:
+                agent.update_target_network()
+        if agent.device.type == "cuda" and agent.metrics:  # upload the next batches while the GPU works
+            agent.fill_queue(replay)
+
+        # Store the newest frame of each env. The replay buffer rebuilds the stacks.
         envs.recv()
         replay.add(envs.obs[:, -1], envs.actions, envs.rewards, envs.terminated, envs.episode_start)
-        agent.update_priorities(replay, delay_steps=args.num_envs if agent.device.type == "cuda" else 0)
-        run.end_iteration(replay, zip(envs.returns[envs.done], envs.lengths[envs.done], strict=True))
+        run.logger.log_episodes(agent.step, zip(envs.returns[envs.done], envs.lengths[envs.done], strict=True))
+
+        # Evaluate and save
+        if agent.step < args.total_timesteps:
+            if agent.step > args.learning_starts and agent.is_due(get_eval_frequency(args)):
+                evaluate_policy(agent, run)
+            if agent.is_due(args.checkpoint_frequency):
+                run.directory.save_checkpoint(agent, replay)
+        run.thread_limiter.update()
     agent.update_priorities(replay)
 
 
 class Agent:
     # A checkpoint holds every attribute that is not named here.
-    transient = ("args", "device", "dtype", "metrics", "pending_errors", "acting_graph", "eval_graph", "training_graph")
+    transient = ("args", "device", "dtype", "metrics", "queue", "td_errors", "acting_graph", "training_graph")
 
     def __init__(self, args: Args) -> None:
         seed_everything(args.seed)
         self.args = args
-        self.rng = np.random.default_rng(args.seed)
-        self.step = self.eval_steps = 0
+        self.device, self.dtype = configure_device(args)
+        self.rng = default_rng(args.seed)
+        self.step = 0
         self.schedule_steps = args.total_timesteps  # extending a run does not stretch its schedules
         self.metrics: dict[str, Tensor] = {}  # of the last gradient step, on the device
-        self.pending_errors: list[tuple[int, np.ndarray, Callable]] = []  # (step, ids, get_priorities)
-        self.device, self.dtype = configure_device(args)
+        self.queue = BatchQueue(args, self.device)
+        self.td_errors: list[tuple[Tensor, Tensor]] = []  # (ids, errors) that are not yet stored as priorities
         with make_env(args) as env:
             self.num_actions = int(env.action_space.n)
+
         self.q_network = QNetwork(args, self.num_actions, self.dtype)
         self.q_network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.target_network = self.make_target_network()
-        self.optimizer = make_optimizer(self.q_network, args, capturable=self.device.type == "cuda")
+        self.target_network = copy.deepcopy(self.q_network).requires_grad_(False).eval()
+        self.optimizer = make_optimizer(self.q_network, args, self.device)
         self.capture_graphs()
 
-    def make_target_network(self) -> QNetwork:
-        network = copy.deepcopy(self.q_network).requires_grad_(False).eval()
-        dtype = self.dtype if self.args.tau == 1 else torch.float32  # saves a cast per pass; soft updates need float32
-        nn.ModuleList(layer for layer in network.modules() if isinstance(layer, WideLinear)).to(dtype)
-        return network
-
     def capture_graphs(self) -> None:
-        """Call this again after replacing a network or the optimizer."""
-        self.acting_graph = CudaGraph(self.compute_q_values, self.device, self.args.compile)
-        self.eval_graph = CudaGraph(self.compute_q_values, self.device, self.args.compile)
-        self.training_graph = CudaGraph(self.train_on_batch, self.device, self.args.compile)
+        """Call this again after replacing a network, the optimizer or its state."""
+        get_batch, *functions = compile_functions(self, self.queue.get_batch, compute_td_loss, self.optimizer.step)
+        self.training_graph = CudaGraph(self, lambda rows: self.train_on_batch(*functions, *get_batch(rows)))
+        self.acting_graph = CudaGraph(self, torch.no_grad()(self.q_network.__call__))
 
-    def get_learning_rate(self, step: int) -> float:
-        return self.args.learning_rate
+    def is_due(self, frequency: int) -> bool:
+        """Whether the last iteration reached a multiple of `frequency`. 0 means never."""
+        return frequency > 0 and self.step % frequency < self.args.num_envs
 
     def get_epsilon(self) -> float:
         decay_steps = self.args.exploration_fraction * self.schedule_steps
         return float(np.interp(self.step, [0, decay_steps], [self.args.start_e, self.args.end_e]))
 
     def get_beta(self) -> float:
-        initial = self.args.prioritized_replay_beta
-        return min(initial + (1 - initial) / self.schedule_steps * self.step, 1.0)
+        return float(np.interp(self.step, [0, self.schedule_steps], [self.args.prioritized_replay_beta, 1]))
 
-    @torch.no_grad()
-    def compute_q_values(self, obs: Tensor) -> Tensor:
-        return self.q_network(obs)
-
-    def select_actions_async(self, obs: np.ndarray) -> Callable[[], np.ndarray]:
+    def select_actions(self, obs: np.ndarray) -> np.ndarray:
         if self.step < self.args.learning_starts and not self.args.load_model:
-            return partial(self.rng.integers, self.num_actions, size=len(obs))
-        get_q_values, epsilon = copy_to_host_async(self.acting_graph(torch.from_numpy(obs))), self.get_epsilon()
-        return lambda: sample_epsilon_greedy(get_q_values(), epsilon, self.rng)
+            return self.rng.integers(self.num_actions, size=len(obs))
+        q_values = self.acting_graph(torch.from_numpy(obs)).cpu().numpy()
+        return sample_epsilon_greedy(q_values, self.get_epsilon(), self.rng)
+
+    def fill_queue(self, replay: ReplayBuffer) -> None:
+        if not self.queue.pending_rows:
+            self.queue.fill(*sample_batch(replay, self.queue.row_count, self.device, beta=self.get_beta()))
 
     def update_network(self, replay: ReplayBuffer) -> None:
-        set_learning_rate(self.optimizer, self.get_learning_rate(self.step))
-        batch = sample_batch(replay, self.args.batch_size, self.device, beta=self.get_beta())
-        self.metrics, priorities = self.training_graph(*batch)
-        self.pending_errors.append((self.step, batch.ids.numpy(), copy_to_host_async(priorities)))
+        if self.training_graph.enabled and not self.metrics:
+            tqdm.write("Compiling the update, which can take a minute")
+        self.fill_queue(replay)
+        move_learning_rates(self.optimizer, self.device)
+        self.metrics, ids, td_errors = self.training_graph(self.queue.pending_rows.pop())
+        self.td_errors.append((ids.clone(), td_errors.clone()))
 
-    def update_priorities(self, replay: ReplayBuffer, delay_steps: int = 0) -> None:
-        """Store the priorities that are at least `delay_steps` old. A fixed delay keeps GPU runs reproducible."""
-        while self.pending_errors and self.pending_errors[0][0] <= self.step - delay_steps:
-            step, ids, get_priorities = self.pending_errors.pop(0)
-            if not np.isfinite(priorities := get_priorities()).all():
-                sys.exit(f"error: the loss is not finite at step {step}")
-            replay.update_priorities(ids, priorities + self.args.prioritized_replay_eps)
+    def update_priorities(self, replay: ReplayBuffer) -> None:
+        if not self.td_errors:
+            return
+        ids, errors = (torch.cat(parts).cpu().numpy() for parts in zip(*self.td_errors, strict=True))
+        self.td_errors.clear()
+        if not np.isfinite(errors).all():
+            raise RunError(f"the loss is not finite at step {self.step}")
+        replay.update_priorities(ids, errors + self.args.prioritized_replay_eps)
 
-    def train_on_batch(self, *tensors: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    def train_on_batch(self, compute_loss: Callable, step_optimizer: Callable, *tensors: Tensor) -> tuple:
+        batch = Batch(*tensors)
         self.optimizer.zero_grad()
-        loss, q_values, priorities = compute_td_loss(self, Batch(*tensors))
+        loss, q_values, td_errors = compute_loss(self, batch)
         loss.backward()
         metrics = {"losses/td_loss": loss.detach(), "losses/q_values": q_values.mean()}
         if self.args.max_grad_norm:
-            gradients = [weight.grad for weight in self.q_network.parameters() if weight.grad is not None]
-            norm = metrics["losses/grad_norm"] = nn.utils.get_total_norm(gradients)
-            if norm.is_cuda or norm + 1e-6 > self.args.max_grad_norm:  # a CPU skips the multiplication by 1
-                nn.utils.clip_grads_with_norm_(self.q_network.parameters(), self.args.max_grad_norm, norm)
-        self.optimizer.step()
-        return metrics, priorities
+            metrics["losses/grad_norm"] = clip_gradients(self.q_network, self.args.max_grad_norm)
+        step_optimizer()
+        return metrics, batch.ids, td_errors
 
     def update_target_network(self) -> None:
-        online_state, tau = self.q_network.state_dict(), self.args.tau  # parameters and buffers
-        for target, online in zip(self.target_network.state_dict().values(), online_state.values(), strict=True):
-            target.copy_(target.lerp(online, tau) if tau < 1 and target.is_floating_point() else online)
+        online_state = self.q_network.state_dict()  # parameters and buffers
+        for name, target in self.target_network.state_dict().items():
+            if self.args.tau < 1 and target.is_floating_point():
+                target.lerp_(online_state[name], self.args.tau)
+            else:
+                target.copy_(online_state[name])
 
 
-def sample_epsilon_greedy(q_values: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+def sample_epsilon_greedy(q_values: np.ndarray, epsilon: float, rng: Generator) -> np.ndarray:
     num_envs, num_actions = q_values.shape
-    return np.where(rng.random(num_envs) < epsilon, rng.integers(num_actions, size=num_envs), q_values.argmax(1))
+    explore = rng.random(num_envs) < epsilon
+    return np.where(explore, rng.integers(num_actions, size=num_envs), q_values.argmax(1))
 
 
-def make_optimizer(network: nn.Module, args: Args, capturable: bool) -> torch.optim.Optimizer:
-    weights = network.parameters()
+def clip_gradients(network: nn.Module, max_norm: float) -> Tensor:
+    """Return the norm from before clipping."""
+    norm = nn.utils.get_total_norm([weight.grad for weight in network.parameters() if weight.grad is not None])
+    if norm.is_cuda or norm + 1e-6 > max_norm:  # a CPU skips the multiplication by 1
+        nn.utils.clip_grads_with_norm_(network.parameters(), max_norm, norm)
+    return norm
+
+
+def make_optimizer(network: nn.Module, args: Args, device: torch.device) -> Optimizer:
+    on_gpu = device.type == "cuda"
+    options: Any = {"params": network.parameters(), "lr": args.learning_rate, "capturable": on_gpu}
     if args.optimizer == "adam":
-        return torch.optim.Adam(weights, args.learning_rate, eps=args.adam_eps, fused=True, capturable=capturable)
+        return torch.optim.Adam(eps=args.adam_eps, fused=not on_gpu, foreach=on_gpu, **options)
     eps = 0.1 / args.batch_size  # closest to DeepMind's 0.01, which is inside the square root and for a summed loss
-    return torch.optim.RMSprop(weights, args.learning_rate, alpha=0.95, eps=eps, centered=True, capturable=capturable)
+    return torch.optim.RMSprop(alpha=0.95, eps=eps, centered=True, **options)
 
 
 def make_replay_buffer(args: Args) -> ReplayBuffer:
-    options: Any = {"num_envs": args.num_envs, "n_step": args.n_step, "gamma": args.gamma, "seed": args.seed}
-    options["alpha"] = args.prioritized_replay_alpha if args.prioritized_replay else 0
-    return ReplayBuffer(args.buffer_size, args.obs_shape[1:], stack=args.obs_shape[0], **options)
+    stack, *frame_shape = args.obs_shape
+    return ReplayBuffer(
+        args.buffer_size,
+        frame_shape,
+        stack=stack,
+        num_envs=args.num_envs,
+        n_step=args.n_step,
+        gamma=args.gamma,
+        alpha=args.prioritized_replay_alpha if args.prioritized_replay else 0,
+        seed=args.seed,
+    )
 
 
 # ---- Environments
-WRAPPERS: list[Callable[[gym.Env], gym.Env]] = []  # applied to each env's grayscale frames, before frame stacking
+WRAPPERS: list[Callable] = []  # applied to each env's grayscale frames, before frame stacking
 ALE_OPTIONS = {"game", "frameskip", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
@@ -310,18 +345,21 @@ ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 class AtariEnvs:
     """A vector env with next-step autoreset: the step after `done` ignores its action and sets `episode_start`."""
 
-    def __init__(self, args: Args, vector_env: Any, rng: np.random.Generator) -> None:
+    def __init__(self, args: Args, num_envs: int, rng: Generator, **options: Any) -> None:
+        self.args = args
         meanings = inspect_env(args.env_id).unwrapped.get_action_meanings() if is_atari(args) else []
         self.fire_action = meanings.index("FIRE") if args.fire and "FIRE" in meanings else None
-        self.life_loss, self.clip_rewards = args.life_loss, args.clip_rewards
-        self.vector_env, self.is_async = vector_env, isinstance(vector_env, ale_py.AtariVectorEnv)
-        seeds = rng.integers(2**31, size=vector_env.num_envs)
-        self.obs, self.info = vector_env.reset(seed=seeds if self.is_async else seeds.tolist())
-        self.actions, self.rewards, self.returns, self.lengths = np.zeros((4, len(seeds)), np.int64)
-        self.terminated = self.done = np.zeros(len(seeds), bool)
-        self.episode_start = self.life_start = np.ones(len(seeds), bool)
+        self.vector_env = make_vector_env(args, num_envs, **options)
+        self.is_async = isinstance(self.vector_env, ale_py.AtariVectorEnv)
+
+        seeds = rng.integers(2**31, size=num_envs)
+        self.obs, self.info = self.vector_env.reset(seed=seeds if self.is_async else seeds.tolist())
+        self.actions, self.rewards, self.returns, self.lengths = np.zeros((4, num_envs), np.int64)
+        self.terminated, self.done = np.zeros((2, num_envs), bool)
+        self.episode_start, self.life_start = np.ones((2, num_envs), bool)
 
     def send(self, actions: np.ndarray) -> None:
+        """Start a step."""
         self.actions = actions if self.fire_action is None else np.where(self.life_start, self.fire_action, actions)
         if self.is_async:
             self.vector_env.send(self.actions)
@@ -331,30 +369,79 @@ class AtariEnvs:
         previous_lives = self.info.get("lives", 0)
         result = self.vector_env.recv() if self.is_async else self.vector_env.step(self.actions)
         self.obs, raw_rewards, terminated, truncated, self.info = result
-        life_lost = (self.info.get("lives", 0) > 0) & (self.info.get("lives", 0) < previous_lives)
-        self.episode_start, self.done = self.done, terminated | truncated
+
+        lives = self.info.get("lives", 0)
+        has_lives = lives > 0 if is_atari(self.args) else self.info.get("_lives", False)  # ALE shows 0 before the end
+        life_lost = has_lives & (lives < previous_lives)
+
+        self.episode_start = self.done
         self.life_start = self.episode_start | life_lost
-        self.rewards = np.sign(raw_rewards) if self.clip_rewards else raw_rewards
-        self.terminated = terminated | (life_lost & self.life_loss)
+        self.done = terminated | truncated
+        self.terminated = terminated | (life_lost & self.args.life_loss)
+        self.rewards = np.sign(raw_rewards) if self.args.clip_rewards else raw_rewards
         self.returns = np.where(self.episode_start, 0, self.returns + raw_rewards)
         self.lengths = self.info.get("episode_frame_number", np.where(self.episode_start, 0, self.lengths + 1))
 
+    def close(self) -> None:
+        self.vector_env.close()
 
-class SyncVectorEnv(gym.vector.SyncVectorEnv):  # its base class fails on info values that it cannot batch
-    def _add_info(self, infos: dict[str, Any], info: dict[str, Any], index: int) -> dict[str, Any]:
-        names = [name for name in ("lives", "episode_frame_number") if isinstance(info.get(name), int | np.integer)]
-        return super()._add_info(infos, {name: info[name] for name in names}, index)
+
+def make_vector_env(args: Args, num_envs: int, max_frames: int = 108_000, **env_options: Any) -> Any:
+    """Use ALE's multithreaded C++ vector env, unless it would ignore a wrapper or an option."""
+    env = inspect_env(args.env_id)
+    spec = env.spec
+    has_wrappers = WRAPPERS or spec.additional_wrappers or spec.max_episode_steps
+    has_other_options = env_options or spec.kwargs.keys() - ALE_OPTIONS
+    if type(env.unwrapped) is not ale_py.AtariEnv or has_wrappers or has_other_options:
+        return gym.vector.SyncVectorEnv([partial(make_env, args, max_frames, **env_options)] * num_envs)
+
+    stack, height, width = args.obs_shape
+    return ale_py.AtariVectorEnv(
+        spec.kwargs["game"],
+        num_envs,
+        num_threads=min(num_envs, THREAD_COUNT),
+        stack_num=stack,
+        img_height=height,
+        img_width=width,
+        repeat_action_probability=get_sticky_probability(args),
+        full_action_space=spec.kwargs.get("full_action_space", False),
+        max_num_frames_per_episode=min(max_frames, spec.kwargs.get("max_num_frames_per_episode", max_frames)),
+        reward_clipping=False,  # AtariEnvs clips the rewards
+        use_fire_reset=False,  # and presses FIRE
+    )
+
+
+def make_env(args: Args, max_frames: int = 108_000, **options: Any) -> Any:
+    """One env with gymnasium's wrappers, which give the same frames as ALE's vector env."""
+    stack, height, width = args.obs_shape
+    sticky_probability = get_sticky_probability(args)
+    if is_atari(args):
+        spec = inspect_env(args.env_id).spec
+        if spec.max_episode_steps:  # convert the id's limit from steps to frames
+            options["max_episode_steps"] = int(spec.max_episode_steps * np.mean(spec.kwargs.get("frameskip", 4)))
+        env = gym.make(args.env_id, frameskip=1, repeat_action_probability=sticky_probability, **options)
+        has_noop = env.unwrapped.get_action_meanings()[0] == "NOOP"  # type: ignore[attr-defined]
+        env = wrappers.AtariPreprocessing(env, noop_max=30 if has_noop else 0, screen_size=(width, height))
+    else:
+        env = wrappers.ResizeObservation(wrap_grayscale(gym.make(args.env_id, **options)), (height, width))
+        if sticky_probability:
+            env = wrappers.StickyAction(env, sticky_probability)
+
+    for wrapper in WRAPPERS:
+        env = wrapper(env)
+    env = wrappers.TimeLimit(FilterInfo(env), max_frames // 4)
+    return wrappers.FrameStackObservation(env, stack, padding_type="zero")
 
 
 @cache
-def inspect_env(env_id: str, **render_options: Any) -> Any:
-    """Return a closed env, for its spec and spaces. With `render_options`, check that it renders."""
-    sys.path += {os.getcwd()} - set(sys.path)  # for the module in an id such as my_envs:Mine-v0
-    for entry in [] if env_id in gym.registry else entry_points(group="gymnasium.envs", name=env_id.split("/")[0]):
-        entry.load()()  # registers the ids of a package such as MinAtar
-    with gym.make(env_id, disable_env_checker=True, **render_options) as env:
-        if render_options and env.reset(seed=0) and np.ndim(env.render()) != 3:  # type: ignore[arg-type]
-            raise ValueError("--capture-video requires render_mode='rgb_array'")
+def inspect_env(env_id: str) -> Any:
+    """Return a closed env, for its spec and spaces."""
+    sys.path.append(os.getcwd())  # for the module in an id such as my_envs:Mine-v0
+    if env_id not in gym.registry:  # a package such as MinAtar registers its ids through an entry point
+        for entry_point in metadata.entry_points(group="gymnasium.envs", name=env_id.split("/")[0]):
+            entry_point.load()()
+    atexit.register(inspect_env.cache_clear)  # otherwise ALE reports a leak after torch.compile
+    with gym.make(env_id, disable_env_checker=True) as env:
         return env
 
 
@@ -363,222 +450,387 @@ def is_atari(args: Args) -> bool:
 
 
 def get_sticky_probability(args: Args) -> float:
-    default = inspect_env(args.env_id).spec.kwargs.get("repeat_action_probability", 0.25) if is_atari(args) else 0.0
-    return default if args.sticky_actions is None else args.sticky_actions
-
-
-def make_vector_env(args: Args, num_envs: int, max_frames: int = 108_000, render: bool = False) -> Any:
-    """Use ALE's multithreaded C++ vector env, unless it would ignore a wrapper or an option of `env_id`."""
-    env, spec = inspect_env(args.env_id), inspect_env(args.env_id).spec
-    is_wrapped = WRAPPERS or spec.additional_wrappers or spec.max_episode_steps
-    if is_wrapped or type(env.unwrapped) is not ale_py.AtariEnv or spec.kwargs.keys() - ALE_OPTIONS:
-        options: Any = {"render_mode": "rgb_array"} if render else {}
-        return SyncVectorEnv([partial(make_env, args, max_frames, **options)] * num_envs)
-    stack, height, width = (1, *env.observation_space.shape[:2]) if render else args.obs_shape
-    options = spec.kwargs | {"stack_num": stack, "img_height": height, "img_width": width, "grayscale": not render}
-    options |= {"frameskip": 4, "repeat_action_probability": get_sticky_probability(args)}
-    options["max_num_frames_per_episode"] = min(max_frames, options.get("max_num_frames_per_episode", max_frames))
-    options["reward_clipping"] = options["use_fire_reset"] = False  # AtariEnvs does both
-    return ale_py.AtariVectorEnv(num_envs=num_envs, num_threads=min(num_envs, THREAD_COUNT), **options)
-
-
-def make_env(args: Args, max_frames: int = 108_000, **options: Any) -> Any:
-    spec, sticky_probability = inspect_env(args.env_id).spec, get_sticky_probability(args)
-    if is_atari(args):
-        if spec.max_episode_steps:  # convert the id's limit from steps to frames
-            options["max_episode_steps"] = int(spec.max_episode_steps * np.mean(spec.kwargs.get("frameskip", 4)))
-        env = gym.make(args.env_id, frameskip=1, repeat_action_probability=sticky_probability, **options)
-        env = gym.wrappers.AtariPreprocessing(env, screen_size=args.obs_shape[:0:-1])
-    else:
-        env = gym.wrappers.ResizeObservation(wrap_grayscale(gym.make(args.env_id, **options)), args.obs_shape[1:])
-        env = gym.wrappers.StickyAction(env, sticky_probability) if sticky_probability else env
-    for wrapper in WRAPPERS:
-        env = wrapper(env)
-    env = gym.wrappers.TimeLimit(env, max_frames // 4)
-    return gym.wrappers.FrameStackObservation(env, args.obs_shape[0], padding_type="zero")
+    if args.sticky_actions is not None:
+        return args.sticky_actions
+    return inspect_env(args.env_id).spec.kwargs.get("repeat_action_probability", 0.25) if is_atari(args) else 0.0
 
 
 def wrap_grayscale(env: Any) -> gym.Env:
-    """Convert observations to grayscale, and actions to zero-based. Each binary channel gets its own intensity."""
-    space, actions = env.observation_space, env.action_space
-    if not (isinstance(space, Box) and len(space.shape) in (2, 3) and space.is_bounded() and type(actions) is Discrete):
+    """Give an env with image observations Atari's interface: uint8 grayscale frames and zero-based actions."""
+    space = env.observation_space
+    actions = env.action_space
+    is_image = isinstance(space, Box) and len(space.shape) in (2, 3) and space.is_bounded()
+    if not is_image or not isinstance(actions, Discrete):
         raise ValueError(f"expected a bounded 2-D or 3-D Box and Discrete actions, got {space} and {actions}")
+
     channels_first = len(space.shape) == 3 and space.shape[0] < min(space.shape[1:])
     channel_count = np.atleast_3d(space.low).shape[0 if channels_first else 2]
-    low, high = np.float32(space.low.min()), np.float32(space.high.max())
-    is_binary = space.dtype.kind != "f" and high - low == 1
-    is_color = channel_count == 3 or (space.shape[2:] == (4,) and space.dtype == np.uint8 and not is_binary)
+    low = np.float32(space.low.min())
+    value_range = np.float32(space.high.max()) - low
+    is_binary = space.dtype.kind != "f" and value_range == 1
+    is_rgba = space.shape[2:] == (4,) and space.dtype == np.uint8 and not is_binary
+    is_color = channel_count == 3 or is_rgba
     if not (channel_count == 1 or is_color or is_binary):
         raise ValueError(f"channels must be grayscale, RGB, uint8 RGBA (last axis), or bool, got {space}")
 
     def convert_image(image: np.ndarray) -> np.ndarray:
-        image = 255 / (high - low) * (np.atleast_3d(np.moveaxis(image, 0, -1) if channels_first else image) - low)
-        intensities = np.arange(1, channel_count + 1) / channel_count
+        image = np.atleast_3d(np.moveaxis(image, 0, -1) if channels_first else image)
+        image = 255 / value_range * (image - low)
+        intensities = np.arange(1, channel_count + 1) / channel_count  # each binary channel gets its own
         gray = image[..., :3] @ [0.299, 0.587, 0.114] if is_color else (image * intensities).max(2)
         return gray.round().astype(np.uint8)
 
-    env = gym.wrappers.TransformAction(env, lambda action: int(actions.start + action), Discrete(actions.n))
-    return gym.wrappers.TransformObservation(env, convert_image, Box(0, 255, convert_image(space.low).shape, np.uint8))
+    env = wrappers.TransformAction(env, lambda action: int(actions.start + action), Discrete(actions.n))
+    return wrappers.TransformObservation(env, convert_image, Box(0, 255, convert_image(space.low).shape, np.uint8))
+
+
+class FilterInfo(gym.Wrapper):
+    """Keeps only the `info` values that AtariEnvs reads, because a vector env fails on those that it cannot batch."""
+
+    def reset(self, **options: Any) -> Any:
+        obs, info = self.env.reset(**options)
+        return obs, self.filter_info(info)
+
+    def step(self, action: Any) -> Any:
+        *result, info = self.env.step(action)
+        return *result, self.filter_info(info)
+
+    def filter_info(self, info: dict) -> dict:
+        return {name: info[name] for name in ("lives", "episode_frame_number") if np.isscalar(info.get(name))}
+
+
+def validate_env(args: Args) -> None:
+    wrap_grayscale(inspect_env(args.env_id))
+    options: Any = {"render_mode": "rgb_array"} if args.capture_video else {}
+    with gym.make(args.env_id, **options) as env:
+        image, _ = env.reset(seed=0)
+        if args.capture_video and np.ndim(env.render()) != 3:
+            raise ValueError("--capture-video requires render_mode='rgb_array'")
+
+    if image.shape[2:] == (3,) and image.dtype == np.uint8 and 1 < np.ptp(image) <= 10:  # as in MiniGrid
+        raise ValueError(
+            "its three channels hold small indices, not colors; use cartpole_ddqn.py, "
+            "or a wrapper that renders pixels, such as MiniGrid's RGBImgPartialObsWrapper"
+        )
 
 
 # ---- Evaluation
-def is_evaluation_due(agent: Agent) -> bool:
-    """By default a periodic evaluation is skipped while evaluation steps exceed 5% of training steps."""
-    args = agent.args
-    frequency = 100_000 if args.eval_frequency is None else args.eval_frequency
-    within_budget = args.eval_frequency is not None or agent.eval_steps <= 0.05 * (agent.step - args.learning_starts)
-    return frequency > 0 and agent.step % frequency == 0 and agent.step < args.total_timesteps and within_budget
+class EvalStep(NamedTuple):
+    predicted_value: float
+    reward: float
+    terminated: bool
 
 
-def evaluate_policy(agent: Agent, run: Run, capture_video: bool = False) -> None:
+def get_eval_frequency(args: Args) -> int:
+    return max(args.total_timesteps // 10, 100_000) if args.eval_frequency is None else args.eval_frequency
+
+
+def run_episodes(agent: Agent, envs: list[AtariEnvs], rng: Generator) -> Iterator[tuple]:
+    """Run one episode in each env, with a copy of the network. Yield the env and an `EvalStep` after each step."""
+    network = copy.deepcopy(agent.q_network).requires_grad_(False).eval()
+    graph = CudaGraph(agent, network)
+    active = envs
+    while active:
+        padding = envs[len(active) :] if graph.enabled else []  # a graph's shapes are fixed
+        obs = np.concatenate([env.obs for env in active + padding])
+        q_values = graph(torch.from_numpy(obs)).cpu().numpy()[: len(active)]
+        actions = sample_epsilon_greedy(q_values, agent.args.eval_epsilon, rng)
+
+        for index, env in enumerate(active):
+            env.send(actions[[index]])
+        for index, env in enumerate(active):
+            env.recv()
+            yield env, EvalStep(q_values[index].max().item(), env.rewards.item(), env.terminated.item())
+        active = [env for env in active if not env.done]
+
+
+def evaluate_policy(agent: Agent, run: Run) -> None:
     """Run each episode in its own env and to its end, so that the mean is not biased toward short episodes."""
     args = agent.args
-    episode_count = args.eval_episodes or min(max(args.total_timesteps // 100_000, 1), 10)
-    with run.evaluation_mode() as rng:
-        while len(run.eval_envs) < episode_count:
-            run.eval_envs.append(run.enter_context(closing(make_vector_env(args, 1, args.eval_max_frames))))
-        agent.eval_steps += 1000 * episode_count * (agent.device.type == "cuda")  # the cost of resets, in steps
-        envs = [AtariEnvs(args, vector_env, rng) for vector_env in run.eval_envs]
-        trajectories: list[list[tuple]] = [[] for _ in envs]  # (max Q, reward, terminated, action) per step
-        while active_envs := [env for env in envs if not env.done[0]]:
+    episodes: dict[AtariEnvs, list] = {}
+    with fork_rng(args.seed) as rng, ExitStack() as stack:
+        for _ in range(args.eval_episodes or 10):
+            env = stack.enter_context(closing(AtariEnvs(args, 1, rng, max_frames=args.eval_max_frames)))
+            episodes[env] = []
+
+        for env, step in run_episodes(agent, list(episodes), rng):
+            episodes[env].append(step)
+            run.thread_limiter.update(reserved_cores=len(episodes) - 1)  # for the emulators
             if run.stop_signals:
                 return
-            run.update_thread_count(reserved_cores=len(active_envs) - 1)  # for the emulators
-            padding = envs[len(active_envs) :] if agent.eval_graph.enabled else []  # a graph's shapes are fixed
-            obs = torch.from_numpy(np.concatenate([env.obs for env in active_envs + padding]))
-            q_values = agent.eval_graph(obs).cpu().numpy()[: len(active_envs)]
-            for env, action in zip(active_envs, sample_epsilon_greedy(q_values, args.eval_epsilon, rng), strict=True):
-                env.send(np.array([action]))
-            for env, value in zip(active_envs, q_values.max(1).tolist(), strict=True):
-                env.recv()
-                trajectories[envs.index(env)].append((value, env.rewards.item(), env.terminated.item(), env.actions))
-            agent.eval_steps += len(obs) * (2 if agent.device.type == "cuda" else 1)  # a GPU trains on more envs
-    protocol = {"epsilon": args.eval_epsilon, "max_frames": args.eval_max_frames, "noop_max": 30 * is_atari(args)}
-    protocol |= {"sticky_actions": get_sticky_probability(args), "fire_on_new_life": envs[0].fire_action is not None}
-    max_steps = min(args.eval_max_frames // 4, inspect_env(args.env_id).spec.max_episode_steps or np.inf)
-    values = compute_mean_values(trajectories, args.gamma, max_steps)
-    run.save_evaluation([float(env.returns[0]) for env in envs], trajectories, values, protocol)
-    run.write_scalars()
-    if capture_video:
-        fps = 15 if is_atari(args) else inspect_env(args.env_id).metadata.get("render_fps", 30)
-        run.save_video(render_episode(args, [action for *_, action in trajectories[0]]), fps)
+
+    returns = [float(env.returns[0]) for env in episodes]
+    max_steps = min(args.eval_max_frames // 4, inspect_env(args.env_id).spec.max_episode_steps or math.inf)
+    report = summarize_episodes(agent, returns, episodes.values(), max_steps)
+    report["protocol"] = {
+        "env_id": args.env_id,
+        "epsilon": args.eval_epsilon,
+        "max_frames": args.eval_max_frames,
+        "noop_max": 30 if is_atari(args) else 0,
+        "sticky_actions": get_sticky_probability(args),
+        "fire_on_new_life": env.fire_action is not None,
+    }
+
+    run.directory.save_evaluation(agent, report)
+    run.logger.log_evaluation(agent, report)
+    run.on_evaluation(report)
 
 
-def render_episode(args: Args, actions: list[np.ndarray]) -> Iterator[np.ndarray]:
-    with closing(make_vector_env(args, 1, args.eval_max_frames, render=True)) as vector_env:
-        is_async = AtariEnvs(args, vector_env, np.random.default_rng([args.seed, 1])).is_async  # seeds it as episode 0
-        for obs, *_ in map(vector_env.step, actions):
-            yield obs[0, 0] if is_async else vector_env.render()[0]
-
-
-def compute_mean_values(trajectories: list[list[tuple]], gamma: float, max_steps: float) -> dict[str, float]:
-    """Mean predicted value and discounted return, over states where truncation hides at most 1% of the return."""
-    truncated_lengths = [len(trajectory) for trajectory in trajectories if not trajectory[-1][2]]
+def summarize_episodes(agent: Agent, returns: list[float], episodes: Collection[list], max_steps: float) -> dict:
+    """The predicted and actual values are means over the states where truncation hides at most 1% of the return."""
+    gamma = agent.args.gamma
+    truncated_lengths = [len(episode) for episode in episodes if not episode[-1].terminated]
     max_steps = min([max_steps, *truncated_lengths])  # an env may have an undeclared time limit
-    pairs = []
-    for trajectory in trajectories:
-        actual = 0.0
-        for step, (predicted, reward, terminated, _) in reversed(list(enumerate(trajectory))):
-            actual = reward + (0 if terminated else gamma * actual)
-            if gamma ** (max_steps - step) <= 0.01 or (gamma == 1 and not truncated_lengths):
-                pairs.append([predicted, actual])
-    return dict(zip(["predicted_value", "actual_value"], np.mean(pairs, 0), strict=True)) if pairs else {}
+
+    predicted = []
+    actual = []
+    for episode in episodes:
+        discounted_return = 0.0
+        for index, step in reversed(list(enumerate(episode))):
+            discounted_return = step.reward + (0 if step.terminated else gamma * discounted_return)
+            if gamma ** (max_steps - index) <= 0.01 or (gamma == 1 and not truncated_lengths):
+                predicted.append(step.predicted_value)
+                actual.append(discounted_return)
+
+    report = {
+        "step": agent.step,
+        "mean_return": fmean(returns),
+        "returns": returns,
+        "episodes_cut_off": len(truncated_lengths),
+    }
+    if actual:
+        report |= {"predicted_value": fmean(predicted), "actual_value": fmean(actual)}
+    return report
+
+
+def record_video(agent: Agent, run: Run) -> None:
+    args = agent.args
+    path = run.directory.path.resolve() / "video.partial.mp4"
+    fps = 15 if is_atari(args) else inspect_env(args.env_id).metadata.get("render_fps", 30)
+    with (
+        add_error_context("the evaluation is saved, but recording the video failed"),
+        fork_rng(args.seed) as rng,
+        closing(AtariEnvs(args, 1, rng, max_frames=args.eval_max_frames, render_mode="rgb_array")) as envs,
+        import_module("imageio.v2").get_writer(path, fps=fps, macro_block_size=2) as writer,
+    ):
+        for _ in run_episodes(agent, [envs], rng):
+            writer.append_data(envs.vector_env.render()[0])
+    path.replace(path.with_name("video.mp4"))
 
 
 # ---- Device
+COMPILE_OPTIONS: Any = {"dynamic": False, "options": {"deterministic": True, "combo_kernels": True}}
+
+
 def configure_device(args: Args) -> tuple[torch.device, torch.dtype]:
     """Set process-wide performance options. Return the device, and the dtype of the hidden layers."""
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # TF32, as in convolutions
+    on_gpu = args.cuda and torch.cuda.is_available()
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # TF32, as in convolutions
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
     torch.set_flush_denormal(True)  # Adam moments of dead units decay to denormals, which are slow on CPUs
     if sys.platform == "linux":  # make glibc retain freed memory, to avoid page faults in every update
         ctypes.CDLL(None).mallopt(-1, 2**29)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-    auto_precision = "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
-    return device, torch.bfloat16 if args.precision.replace("auto", auto_precision) == "bf16" else torch.float32
+
+    has_bf16 = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu.get_capabilities().get("avx512_bf16")
+    use_bf16 = args.precision == "bf16" or (args.precision == "auto" and has_bf16)
+    return torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if use_bf16 else torch.float32
+
+
+def compile_functions(agent: Agent, *functions: Callable) -> Iterable:
+    """Compile for a GPU of the Ampere generation or newer, if Triton is installed. Other GPUs only use CUDA graphs."""
+    is_supported = agent.device.type == "cuda" and util.find_spec("triton") and torch.cuda.is_bf16_supported(False)
+    if not (agent.args.compile and is_supported):
+        return functions
+
+    logging.getLogger("torch._dynamo.variables.torch").setLevel("ERROR")  # warns about the optimizer's profiler hook
+    torch.compiler.reset()  # earlier compilations would count toward the limit of eight
+    return [torch.compile(function, **COMPILE_OPTIONS) for function in functions]
+
+
+class PatchConv2d(nn.Conv2d):
+    """An nn.Conv2d. In a compiled update it is a matrix product over patches, which is faster than cuDNN."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernel = self.kernel_size[0]
+        stride = self.stride[0]
+        is_plain = self.padding == (0, 0) and self.dilation == (1, 1) and self.groups == 1
+        is_square = self.kernel_size == (kernel, kernel) and self.stride == (stride, stride)
+        is_tiled = all(size % stride == 0 for size in (kernel, *x.shape[2:]))
+        if not (torch.compiler.is_compiling() and is_plain and is_square and is_tiled) or self.bias is None:
+            return super().forward(x)
+
+        # A patch is n x n tiles. The gradient of these slices has no atomic adds, so it is deterministic.
+        n = kernel // stride
+        tiles = split_into_tiles(x, stride)
+        rows = tiles.shape[1] - n + 1
+        columns = tiles.shape[2] - n + 1
+        patches = torch.cat([tiles[:, i : i + rows, j : j + columns] for i in range(n) for j in range(n)], 3)
+        y = F.linear(patches, split_into_tiles(self.weight, stride).flatten(1)) + self.bias.to(x.dtype)
+        return y.permute(0, 3, 1, 2)
+
+
+def split_into_tiles(x: Tensor, size: int) -> Tensor:
+    """(B, C, H, W) to (B, H / size, W / size, size * size * C)."""
+    return x.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 3, 5, 1).flatten(3)
 
 
 class WideLinear(nn.Linear):
     """A large hidden nn.Linear. For float32 CPU batches it runs as a 1x1 convolution, which has faster kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not x.is_cpu or x.dtype != torch.float32 or x.dim() != 2 or len(x) < 8 or self.weight.numel() < 2**20:
+        is_cpu_batch = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and len(x) >= 8
+        if not is_cpu_batch or self.weight.numel() < 2**20 or self.bias is None:
             return super().forward(x)
         image = self.weight[None, None].permute(0, 3, 1, 2)  # (1, inputs, 1, outputs), a channels-last view
         y = F.conv2d(image, x[:, :, None, None], dilation=2)[0, :, 0]  # dilation=1 selects a slow single-thread kernel
         return y.contiguous() + self.bias.to(y.dtype)
 
 
+class ThreadLimiter:
+    """OpenMP threads spin while they wait, so PyTorch gets only the cores that were free in the last second."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.max_threads = THREAD_COUNT if device.type == "cpu" else 1  # one thread suffices to feed a GPU
+        self.free_cores = self.max_threads
+        self.sample_time = -math.inf
+        self.other_cpu_time = 0.0
+
+    def update(self, reserved_cores: int = 0) -> None:
+        now = time.monotonic()
+        if now > self.sample_time + 1:
+            cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(psutil.cpu_count())
+            times = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores]
+            other_cpu_time = sum(t.user + t.system + getattr(t, "nice", 0) for t in times) - time.process_time()
+            busy_cores = (other_cpu_time - self.other_cpu_time) / (now - self.sample_time)
+            self.free_cores = min(round(len(cores) - busy_cores), self.max_threads)
+            self.sample_time = now
+            self.other_cpu_time = other_cpu_time
+
+        thread_count = max(1, self.free_cores - min(reserved_cores, self.free_cores // 2))
+        if thread_count != torch.get_num_threads() and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(thread_count)
+
+
 def sample_batch(replay: ReplayBuffer, batch_size: int, device: torch.device, **options: Any) -> Batch[Tensor]:
     """Channels-last, and pinned for a GPU. PyTorch reuses a pinned block only after its upload has finished."""
-    empty = partial(torch.empty, batch_size, pin_memory=device.type == "cuda")
+    on_gpu = device.type == "cuda"
+    empty = partial(torch.empty, batch_size, pin_memory=on_gpu)
     stacks = partial(empty, replay.stack, *replay.frame_shape, dtype=torch.uint8, memory_format=torch.channels_last)
     batch = Batch(stacks(), stacks(), empty(dtype=torch.int64), empty(), empty(), empty(), empty(dtype=torch.int64))
-    num_threads = min(THREAD_COUNT, 4) if device.type == "cuda" else 1
-    replay.sample(batch_size, out=Batch(*(tensor.numpy() for tensor in batch)), num_threads=num_threads, **options)
+    arrays = Batch(*(tensor.numpy() for tensor in batch))
+    replay.sample(batch_size, out=arrays, num_threads=min(THREAD_COUNT, 4) if on_gpu else 1, **options)
     return batch
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
-    """Write it in place to a tensor, which a CUDA graph reads. Parameter groups keep the ratios of their rates."""
+class BatchQueue:
+    """One sample for several updates: on a GPU those of an iteration, and on a CPU a single one.
+
+    On a GPU it stays at one address, so the only input of a captured update is the rows of its batch.
+    """
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        self.on_gpu = device.type == "cuda"
+        update_count = args.num_envs / args.train_frequency * args.gradient_steps
+        batch_count = math.ceil(min(update_count, 1024 / args.batch_size)) if self.on_gpu else 1
+        self.row_count = args.batch_size * batch_count
+        rows = torch.arange(self.row_count, device=device).view(-1, batch_count)
+        self.batch_rows = rows.unbind(1)  # strided, because a contiguous part of a stratified sample is biased
+        self.pending_rows: list[Tensor] = []
+        self.tensors: Any = ()
+
+    def fill(self, *tensors: Tensor) -> None:
+        """Upload on a second stream, which overlaps the queued updates. The copy into place follows them."""
+        self.pending_rows = list(self.batch_rows)
+        if not self.on_gpu:
+            self.tensors = tensors
+            return
+
+        main_stream = torch.cuda.current_stream()
+        with torch.cuda.stream(get_stream("upload")):
+            uploads = [tensor.cuda(non_blocking=True) for tensor in tensors]
+        main_stream.wait_stream(get_stream("upload"))
+        self.tensors = self.tensors or [torch.empty_like(tensor) for tensor in uploads]
+        for destination, tensor in zip(self.tensors, uploads, strict=True):
+            destination.copy_(tensor)
+            tensor.record_stream(main_stream)  # its memory is not reused before the copy
+
+    def get_batch(self, rows: Tensor) -> list[Tensor]:
+        return [tensor[rows] for tensor in self.tensors] if self.on_gpu else self.tensors
+
+
+@cache
+def get_stream(name: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def move_learning_rates(optimizer: Optimizer, device: torch.device) -> None:
+    """A CUDA graph reads each rate from one tensor. Copy to it whatever was assigned to `group["lr"]`."""
+    if device.type != "cuda":
+        return
     for group in optimizer.param_groups:
-        if "lr_ratio" not in group and not torch.is_tensor(group["lr"]):
-            group["lr_ratio"], weight = group["lr"] / optimizer.defaults["lr"], group["params"][0]
-            group["lr"] = weight.new_empty((), dtype=torch.double if weight.is_cpu else torch.float)
-        elif getattr(group["lr"], "_version", -1) != group.get("lr_version"):
-            sys.exit("error: the optimizer's lr was modified outside set_learning_rate; edit Agent.get_learning_rate")
-        group["lr_version"] = group["lr"].fill_(learning_rate * group["lr_ratio"])._version
-
-
-def copy_to_host_async(tensor: Tensor) -> Callable[[], np.ndarray]:
-    """Return a function that waits for this copy alone, and not for work queued after it."""
-    host_tensor = tensor.detach().float().to("cpu", non_blocking=True, copy=True)
-    event = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
-    return lambda: (event and event.synchronize()) or host_tensor.numpy()
+        if "device_lr" not in group:
+            group["device_lr"] = torch.empty((), device=device)
+        if group["lr"] is not group["device_lr"]:
+            group["lr"] = group["device_lr"].fill_(group["lr"])
 
 
 class CudaGraph:
-    """Runs `function` eagerly three times, then captures it and replays the graph. Python numbers and branches are
-    frozen at capture, .item() fails, and each call overwrites the previous output. --no-compile disables this."""
+    """Runs `function` three times, then captures it and replays the graph. Python numbers and branches are frozen
+    at capture, .item() fails, and each call overwrites the previous output. --no-compile disables this."""
 
-    def __init__(self, function: Callable[..., Any], device: torch.device, enabled: bool) -> None:
-        self.function, self.device = function, device
-        self.enabled = enabled and device.type == "cuda"
+    def __init__(self, agent: Agent, function: Callable) -> None:
+        self.function = function
+        self.device = agent.device
+        self.enabled = agent.args.compile and self.device.type == "cuda"
+        self.graph: Any = torch.cuda.CUDAGraph() if self.enabled else None
         self.call_count = 0
-        warnings.filterwarnings("ignore", ".*capturable=True")  # raised by the optimizer in eager calls
+        self.inputs: list[Tensor] = []
+        self.output: Any = None
+        warnings.filterwarnings("ignore", ".*capturable=True")  # raised by the optimizer in uncaptured calls
 
     def __call__(self, *tensors: Tensor) -> Any:
         if not self.enabled:
             return self.function(*(tensor.to(self.device, non_blocking=True) for tensor in tensors))
-        self.call_count += 1
-        if self.call_count == 1:
-            self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+        if not self.inputs:
             self.inputs = [torch.empty_like(tensor, device=self.device) for tensor in tensors]
         for destination, tensor in zip(self.inputs, tensors, strict=True):
-            destination.copy_(tensor.pin_memory(), non_blocking=True)
-        if self.call_count <= 3:  # lazy library initialization cannot be captured
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
+            destination.copy_(tensor if tensor.is_cuda else tensor.pin_memory(), non_blocking=True)
+
+        self.call_count += 1
+        stream = get_stream("capture")
+        if self.call_count <= 3:  # compilation and lazy initialization cannot be captured
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
                 self.output = self.function(*self.inputs)
-            torch.cuda.current_stream().wait_stream(self.stream)
+            torch.cuda.current_stream().wait_stream(stream)
             return self.output
         if self.call_count == 4:
             gc.collect()  # destroying another graph during capture invalidates the capture
-            with torch.cuda.graph(self.graph, stream=self.stream):
+            with torch.cuda.graph(self.graph, stream=stream):
                 self.output = self.function(*self.inputs)
         self.graph.replay()
         return self.output
 
 
-# ---- Checkpoints and logging
+# ---- Checkpoints
+DEVICE_OPTIONS = "capturable", "fused", "foreach", "device_lr"  # of an optimizer; they are not restored
+PROTOCOL_ARGS = "eval_episodes", "eval_epsilon", "eval_max_frames"  # evaluations are comparable if these are equal
+
+
+class RunError(RuntimeError):
+    """The command line shows its message without a traceback."""
+
+
 @contextmanager
-def exit_on_error(context: str) -> Iterator[None]:
+def add_error_context(context: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        sys.exit(f"error: {context}: {' '.join(str(error).split())}")
+        message = " ".join(str(error).split()) or repr(error)
+        raise RunError(f"{context}: {message}") from error
 
 
 def seed_everything(seed: int) -> None:
@@ -587,318 +839,437 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def load_torch_data(data: bytes) -> Any:
+def get_rng_state() -> dict:
+    numpy_state = [np.asarray(item).tolist() for item in np.random.get_state()]
+    state = {"python_rng": random.getstate(), "numpy_rng": numpy_state, "torch_rng": torch.get_rng_state()}
+    if torch.cuda.is_initialized():
+        state["cuda_rng"] = torch.cuda.get_rng_state()
+    return state
+
+
+def set_rng_state(state: dict) -> None:
+    random.setstate(state["python_rng"])
+    np.random.set_state(tuple(state["numpy_rng"]))
+    torch.set_rng_state(state["torch_rng"].cpu())
+    if torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda_rng"].cpu())
+
+
+@contextmanager
+def fork_rng(seed: int) -> Iterator[Generator]:
+    """Use random streams that are the same each time, and independent of training's."""
+    state = get_rng_state()
+    seed_everything(seed + 1)
+    try:
+        yield default_rng([seed, 1])
+    finally:
+        set_rng_state(state)
+
+
+def get_agent_state(agent: Agent) -> dict:
+    """An attribute that cannot be saved and loaded is an error before training. Later, the others are still saved."""
+    state = {}
+    for name, value in vars(agent).items():
+        if name in agent.transient:
+            continue
+        if isinstance(value, Generator):
+            value = value.bit_generator.state
+        elif isinstance(value, Optimizer):
+            value, state[f"{name}.param_groups"] = value.state_dict().values()
+        elif hasattr(value, "state_dict"):
+            value = value.state_dict()
+
+        try:
+            load_torch_data(serialize(value))
+            state[name] = value
+        except Exception as error:
+            message = f"cannot save Agent.{name}; use tensors, arrays or built-in types, or name it in `transient`"
+            if agent.step == 0:
+                raise RunError(message) from error
+            warnings.warn(message, stacklevel=1)
+    return state
+
+
+def set_agent_state(agent: Agent, state: dict) -> None:
+    """An attribute that `state` lacks keeps its value."""
+    for name, saved in state.items():
+        value: Any = getattr(agent, name, None)
+        if isinstance(value, Generator):
+            value.bit_generator.state = saved
+        elif isinstance(value, Optimizer):
+            groups = value.state_dict()["param_groups"]
+            for group, options in zip(groups, state.get(f"{name}.param_groups", groups), strict=True):
+                group |= {key: options[key] for key in options if key not in DEVICE_OPTIONS}
+                group["lr"] = float(group["lr"])
+            value.load_state_dict({"state": saved, "param_groups": groups})
+        elif hasattr(value, "state_dict"):
+            value.load_state_dict(saved)
+        elif name.isidentifier() and not name.endswith("_rng"):
+            setattr(agent, name, restore_value(value, saved))
+
+
+def restore_value(value: Any, saved: Any) -> Any:
+    """Tensors are restored in place, since an optimizer or a CUDA graph may refer to them."""
+    match value, saved:
+        case Tensor(), Tensor() if value.shape == saved.shape:
+            value.data.copy_(saved)
+            return value
+        case list(), list() if len(value) == len(saved):
+            return list(map(restore_value, value, saved, strict=True))
+        case dict(), dict():
+            for key in saved:
+                saved[key] = restore_value(value.get(key), saved[key])
+    return saved
+
+
+def require_finite(agent: Agent) -> None:
+    """An infinite Adam moment freezes its weight at a finite value, so check the optimizer too."""
+    moments = [tensor for state in agent.optimizer.state.values() for tensor in state.values()]
+    if not all(torch.as_tensor(tensor).isfinite().all() for tensor in [*agent.q_network.parameters(), *moments]):
+        raise RunError(f"the weights or the optimizer's state are not finite at step {agent.step}")
+
+
+def serialize_weights(agent: Agent) -> bytes:
+    require_finite(agent)
+    return serialize({name: tensor.cpu().contiguous() for name, tensor in agent.q_network.state_dict().items()})
+
+
+def serialize(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def load_torch_data(data: bytes, device: Any = "cpu") -> Any:
+    """Runs no code from `data`. To load other types, register them with torch.serialization.add_safe_globals."""
     if zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load does not verify checksums
         raise ValueError("CRC mismatch")
-    numpy_types: Any = [np.ndarray, np.dtype, np.empty(1).__reduce__()[0], np.int8().__reduce__()[0]]
-    with torch.serialization.safe_globals(numpy_types + [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]):
-        return torch.load(io.BytesIO(data), "cpu", weights_only=True)
+    types: Any = [Batch, np.ndarray, np.dtype, np._core.multiarray._reconstruct, np._core.multiarray.scalar]
+    types += [type(np.dtype(code)) for code in np.typecodes["All"]]
+    torch.serialization.add_safe_globals(types)
+    return torch.load(io.BytesIO(data), device, weights_only=True)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with exit_on_error(f"cannot load {path}"):
+def load_model(agent: Agent, path: str) -> None:
+    with add_error_context(f"cannot load {path}"):
+        for network in agent.q_network, getattr(agent, "target_network", agent.q_network):
+            network.load_state_dict(load_torch_data(Path(path).expanduser().read_bytes()))
+        require_finite(agent)
+
+
+def read_json(path: Path) -> dict:
+    with add_error_context(f"cannot load {path}"):
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
-def read_stored_args(run_dir: str | None) -> dict[str, Any]:
-    stored = read_json(Path(run_dir, "config.json").expanduser()).get("args") if run_dir else None
-    return {name: value for name, value in (LEGACY_ARGS | stored).items() if hasattr(Args, name)} if stored else {}
+def read_stored_args(run_dir: str | None) -> dict:
+    """Return the arguments with which `run_dir` was last started, if any."""
+    stored = read_json(Path(run_dir, "config.json").expanduser()).get("args", {}) if run_dir else {}
+    if stored:
+        stored.setdefault("clip_rewards", True)  # runs that predate this argument clipped on every env
+    return {field.name: stored[field.name] for field in fields(Args) if field.name in stored}
 
 
-def read_sources() -> dict[str, bytes]:
-    """Return this script and the imported modules that are not libraries, by file name."""
-    libraries = "site-packages", "dist-packages", os.path.dirname(os.__file__), "__main__", "dqn_tools", "dqn_extras"
-    sources = {Path(__file__).name: Path(__file__).read_bytes()}
-    for name, module in sys.modules.copy().items():
+@cache
+def read_source(path: str) -> bytes:
+    """The cache keeps the source that was imported, even if the file is edited later."""
+    return Path(path).read_bytes()
+
+
+def read_sources(env_id: str = "") -> dict[str, bytes]:
+    """Return this script, and the loaded local modules that it, `env_id` or another of them names, by file name."""
+    libraries = [os.path.abspath(path) for path in sys.path if any(Path(path).glob("*.dist-info"))]
+    excluded = __file__, os.path.dirname(os.__file__), *libraries
+
+    sources = {SCRIPT.name: read_source(__file__)}
+    text = env_id.encode() + read_source(__file__)
+    for name, module in reversed(sys.modules.copy().items()):  # each importer precedes its imports
         path = str(getattr(module, "__dict__", {}).get("__file__"))
-        if path.endswith(".py") and path != __file__ and not any(part in name + path for part in libraries):
-            sources.setdefault(f"{name}.py", Path(path).read_bytes())
+        is_local = path.endswith(".py") and not path.startswith(excluded) and not name.startswith("__")
+        if is_local and name.split(".")[0].encode() in text:
+            sources.setdefault(f"{name}.py", read_source(path))
+            text += read_source(path)
     return sources
 
 
-class Run(ExitStack):  # one process's use of a run directory: its lock, config, checkpoints and logs
-    def __init__(self, agent: Agent) -> None:
-        super().__init__()
-        self.agent, args = agent, agent.args
-        name = f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns()}".replace("/", "_").replace(":", "_")
-        self.directory = Path(args.run_dir or f"runs/{name}").expanduser()
-        self.stop_signals: list[int] = []  # polled by the loops, so that checkpoints fall between steps
-        self.pending_scalars: list[tuple[str, Callable[[], np.ndarray], int]] = []
-        self.eval_envs: list[Any] = []
-        self.free_cores, self.cpu_sample = THREAD_COUNT, (-np.inf, 0.0)  # (time, other processes' CPU time)
+class RunDirectory:
+    """The files of a run. Every write is atomic."""
 
-    def get_agent_state(self, names: Iterable[str]) -> dict[str, Any]:
-        """Return the state of the named attributes, and the global random states."""
-        state = {name: getattr(self.agent, name) for name in names if name not in self.agent.transient}
-        for name, value in state.copy().items():
-            if isinstance(value, np.random.Generator):
-                state[name] = value.bit_generator.state
-            elif isinstance(value, torch.optim.Optimizer):
-                state[name], state[f"{name}.groups"] = value.state_dict().values()
-            else:
-                state[name] = value.state_dict() if hasattr(value, "state_dict") else value
-                with exit_on_error(f"cannot save Agent.{name}; use tensors, arrays or built-in types, or `transient`"):
-                    torch.save(state[name], data := io.BytesIO())
-                    load_torch_data(data.getvalue())
-        state["numpy_rng"] = [np.asarray(item).tolist() for item in np.random.get_state()]
-        state |= {"torch_rng": torch.get_rng_state(), "python_rng": random.getstate()}
-        return state | ({"cuda_rng": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+    def __init__(self, args: Args) -> None:
+        name = re.sub("[/:]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns()}")
+        self.path = Path(args.run_dir or f"runs/{name}").expanduser()
+        self.config: dict = {}
 
-    def set_agent_state(self, state: dict[str, Any]) -> None:
-        """Tensors are restored in place. An attribute that `state` lacks keeps its value."""
-        torch.set_rng_state(state.pop("torch_rng"))
-        random.setstate(state.pop("python_rng", random.getstate()))
-        np.random.set_state(tuple(state.pop("numpy_rng", np.random.get_state())))
-        if (cuda_rng := state.pop("cuda_rng", None)) is not None and torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(cuda_rng)
-        for name in filter(str.isidentifier, state):
-            if isinstance(value := vars(self.agent).setdefault(name, state[name]), np.random.Generator):
-                value.bit_generator.state = state[name]
-            elif isinstance(value, torch.optim.Optimizer):
-                groups = value.param_groups  # keep their device options and lr tensors, and restore only a float lr
-                value.load_state_dict(value.state_dict() | {"state": state[name]})
-                value.param_groups = groups
-                for group, saved in zip(groups, state.get(f"{name}.groups", []), strict=False):
-                    group["lr"] = group["lr"] if torch.is_tensor(saved["lr"]) else saved["lr"]
-            elif hasattr(value, "state_dict"):
-                value.load_state_dict(state[name])
-            elif tree_all(torch.is_tensor, value) and tree_map(np.shape, value) == tree_map(np.shape, state[name]):
-                tree_map(lambda tensor, saved: tensor.detach().copy_(saved), value, state[name])
-            else:
-                setattr(self.agent, name, state[name])
+    def acquire_lock(self, args: Args, stack: ExitStack) -> None:
+        """Create the directory, or check that it holds a run of this script with these hyperparameters."""
+        with add_error_context(f"cannot lock {self.path}"):
+            stack.enter_context(FileLock(self.path / ".lock", timeout=1))
+        self.config = read_json(self.path / "config.json")
 
-    def load_checkpoint(self, replay: ReplayBuffer) -> ReplayBuffer:
-        """Lock the directory and restore the agent. Return the stored replay buffer if training needs it."""
-        agent, args, directory = self.agent, self.agent.args, self.directory
-        model_path, checkpoint_path = directory / "model.pt", directory / "checkpoint.pt"
-        if args.load_model and not (model_path.exists() or checkpoint_path.exists()):
-            self.load_model(Path(args.load_model).expanduser())
-        with exit_on_error(f"cannot lock {directory}"):
-            self.enter_context(FileLock(directory / ".lock", timeout=1))
-        config = read_json(directory / "config.json")
-        if "args" not in config and (config or any(directory.glob("*.p[ty]"))):
-            sys.exit(f"error: --run-dir {directory} contains scripts, models or a config.json, but no run")
-        config.setdefault("code", [{"file": path.name, "from_step": 0} for path in directory.glob("*.py")])
-        evaluated_step = read_json(directory / "evaluation.json").get("step", 0)
-        step = config.setdefault("step", evaluated_step or int(model_path.exists()))
-        self.config, stored = config, Args(**read_stored_args(args.run_dir) or asdict(args))
-        changed = {name: value for name, value in asdict(stored).items() if value != getattr(args, name)}
-        if conflicts := {name: value for name, value in changed.items() if hasattr(Hyperparameters, name)}:
-            sys.exit(f"error: {directory} was started with other hyperparameters: {conflicts}")
-        if any(Path(entry["file"]).name != Path(__file__).name for entry in config["code"][-1:]):
-            sys.exit(f"error: {directory} was started by {config['code'][-1]['file']}")
-        has_files = model_path.exists() and ((directory / "video.mp4").exists() or not args.capture_video)
-        is_repeat = changed.keys() <= {"run_dir", "total_timesteps"} and step >= stored.total_timesteps
-        self.is_finished = has_files and is_repeat and evaluated_step == step >= args.total_timesteps
-        with exit_on_error(f"cannot resume from {checkpoint_path}"):
-            if step >= args.total_timesteps and not checkpoint_path.exists():
-                agent.step = step
-                self.load_model(model_path)
-            elif step or checkpoint_path.exists():
-                if (state := load_torch_data(checkpoint_path.read_bytes())).pop("version") != 1:
+        if "args" not in self.config:
+            if self.config or any(self.path.glob("*.p[ty]")):
+                raise RunError(f"--run-dir {self.path} contains scripts, models or a config.json, but no run")
+            return
+        if not (self.path / SCRIPT.name).exists() and any(self.path.glob("*.py")):
+            raise RunError(f"{self.path} was started by another script than {SCRIPT.name}")
+        stored = Args(**read_stored_args(args.run_dir))
+        for field in fields(Hyperparameters):
+            value = getattr(stored, field.name)
+            if value != getattr(args, field.name):
+                raise RunError(f"{self.path} was started with {field.name}={value!r}")
+
+    def load_checkpoint(self, agent: Agent) -> ReplayBuffer:
+        """Restore the agent. Return the stored replay buffer, or an empty one if training does not need it."""
+        path = self.path / "checkpoint.pt"
+        if path.exists() or self.config.get("step", (self.path / "model.pt").exists()):
+            with add_error_context(f"cannot resume from {path}"):
+                state = load_torch_data(path.read_bytes(), agent.device)
+                if state.pop("version") != 1:
                     raise ValueError("expected format version 1")
-                self.set_agent_state(state)
-                if agent.step < args.total_timesteps:
-                    return ReplayBuffer.load(directory / f"checkpoint-{agent.step}.replay")
-        return replay
+                set_rng_state(get_rng_state() | state)  # a checkpoint may lack some
+                set_agent_state(agent, state)
+                if agent.step < agent.args.total_timesteps:
+                    return ReplayBuffer.load(self.path / f"checkpoint-{agent.step}.replay")
+        return make_replay_buffer(agent.args)
 
-    def load_model(self, path: Path) -> None:
-        with exit_on_error(f"cannot load {path}"):
-            for network in self.agent.q_network, getattr(self.agent, "target_network", self.agent.q_network):
-                network.load_state_dict(load_torch_data(path.read_bytes()))
-        self.require_finite()
+    def save_checkpoint(self, agent: Agent, replay: ReplayBuffer) -> None:
+        """The replay file is named by its step, so renaming checkpoint.pt into place commits both."""
+        self.write("model.pt", serialize_weights(agent))
+        replay_path = self.path / f"checkpoint-{agent.step}.replay"
+        with add_error_context("cannot save the replay buffer"):
+            replay.save(replay_path)
+        self.write("checkpoint.pt", serialize(get_agent_state(agent) | get_rng_state() | {"version": 1}))
 
-    def start(self) -> None:
-        agent, args, directory, config = self.agent, self.agent.args, self.directory, self.config
-        for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
-            if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
-                previous_handler = signal.signal(number, lambda received, _: self.stop_signals.append(received))
-                self.callback(signal.signal, number, previous_handler)
-        for path in [*directory.glob("evaluation.json"), *directory.glob("video.mp4")]:
-            os.renames(path, directory / "earlier" / f"{time.time_ns()}-{path.name}")
+        for path in self.path.glob("checkpoint-*.replay*"):
+            if path != replay_path:
+                path.unlink()
+        self.config["step"] = agent.step
+        self.write_json("config.json", self.config)
+
+    def record_start(self, agent: Agent) -> None:
+        """Record the arguments and, if training follows, a snapshot of the source and the package versions."""
+        args = agent.args
+        config = self.config
+        if "best_evaluation" in config:
+            config.setdefault("best_args", config["args"])
         config["args"] = asdict(args) | {"total_timesteps": max(args.total_timesteps, agent.step)}
+        config["step"] = agent.step
         config.setdefault("wandb_id", os.urandom(16).hex())
-        prefix = f"code-{len(config['code'])}/" if config["code"] else ""
-        if sources := read_sources() if agent.step < args.total_timesteps else {}:
-            script, *modules = sources
-            config["code"].append({"file": prefix + script, "from_step": agent.step, "modules": modules})
-            config["versions"] = {package.name: package.version for package in distributions()}
-            config |= {"device": str(agent.device), "dtype": str(agent.dtype), "schedule_steps": agent.schedule_steps}
-        self.save_model_and_config()
+        if agent.step >= args.total_timesteps:
+            return
+
+        snapshots = config.setdefault("code", [])
+        prefix = f"code-{len(snapshots)}/" if (self.path / SCRIPT.name).exists() else ""
+        sources = read_sources(args.env_id)
+        snapshots.append({"file": prefix + SCRIPT.name, "from_step": agent.step, "modules": list(sources)[1:]})
+        config["versions"] = {package.name: package.version for package in metadata.distributions()}
+        config |= {"device": str(agent.device), "dtype": str(agent.dtype), "schedule_steps": agent.schedule_steps}
+        self.write_json("config.json", config)
         for name, source in sources.items():
-            self.write_atomically(prefix + name, source)
-        if args.track:
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": directory.name}
-            tracker = import_module("wandb").init(id=config["wandb_id"], resume="allow", sync_tensorboard=True, **names)
-            self.enter_context(tracker).config.update(config["args"], allow_val_change=True)
-        self.writer = self.enter_context(SummaryWriter(directory.resolve(), purge_step=agent.step + 1))
-        rows = "".join(f"\n|{name}|`` {value} ``|" for name, value in asdict(args).items())
-        self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|{rows}", agent.step)
-        print(f"Writing to {directory}, on {agent.device} in {agent.dtype}", file=sys.stderr)
-        options: Any = {"mininterval": 0.5 if sys.stderr.isatty() else 60, "miniters": 1, "disable": False}
-        self.bar = self.enter_context(tqdm(initial=agent.step, total=args.total_timesteps, unit="step", **options))
-        self.callback(torch.set_num_threads, torch.get_num_threads())
+            self.write(prefix + name, source)
 
-    @contextmanager
-    def evaluation_mode(self) -> Iterator[np.random.Generator]:
-        """Put all networks in eval mode, and use random streams that are fixed and independent of training's."""
-        generators = [name for name, value in vars(self.agent).items() if isinstance(value, np.random.Generator)]
-        with ExitStack() as stack:
-            stack.callback(self.set_agent_state, self.get_agent_state(generators))
-            for module in nn.ModuleList(v for v in vars(self.agent).values() if isinstance(v, nn.Module)).modules():
-                stack.callback(setattr, module, "training", module.training)
-                module.training = False
-            seed_everything(self.agent.args.seed + 1)
-            yield np.random.default_rng([self.agent.args.seed, 1])
+    def save_evaluation(self, agent: Agent, report: dict) -> None:
+        """Only new weights, evaluated with the same flags as best_model.pt, can replace it."""
+        config = self.config
+        previous = read_json(self.path / "evaluation.json")
+        best_args = config.get("best_args", config["args"])
+        is_comparable = all(best_args[name] == config["args"][name] for name in PROTOCOL_ARGS)
+        is_better = report["mean_return"] >= config.get("best_evaluation", report)["mean_return"]
+        if is_comparable and is_better and agent.step != previous.get("step", 0):
+            self.write("best_model.pt", serialize_weights(agent))
+            config["best_evaluation"] = {"step": agent.step, "mean_return": report["mean_return"]}
 
-    def update_thread_count(self, reserved_cores: int = 0) -> None:
-        """OpenMP threads spin while they wait, so use only the cores that were free in the last second."""
-        if time.monotonic() > self.cpu_sample[0] + 1:
-            cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(psutil.cpu_count())
-            times = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores]
-            other_time = sum(t.user + t.system + getattr(t, "nice", 0) for t in times) - time.process_time()
-            busy_cores = (other_time - self.cpu_sample[1]) / (time.monotonic() - self.cpu_sample[0])
-            max_threads = THREAD_COUNT if self.agent.device.type == "cpu" else 1  # one thread suffices to feed a GPU
-            self.free_cores = min(round(len(cores) - busy_cores), max_threads)
-            self.cpu_sample = time.monotonic(), other_time
-        thread_count = max(1, self.free_cores - min(reserved_cores, self.free_cores // 2))
-        if thread_count != torch.get_num_threads() and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(thread_count)
+        with open(self.path / "evaluations.jsonl", "a") as file:
+            if previous and file.tell() == 0:  # the run predates this file
+                print(json.dumps(previous), file=file)
+            print(json.dumps(report), file=file)
+        self.write_json("config.json", config)
+        self.write_json("evaluation.json", report)
 
-    def log_scalars(self, scalars: dict[str, Any]) -> None:
-        """Tensors on a GPU are copied without waiting, and written in a later iteration."""
-        for tag, value in scalars.items():
-            self.pending_scalars.append((tag, copy_to_host_async(torch.as_tensor(value)), self.agent.step))
+    def write_json(self, name: str, content: dict) -> None:
+        self.write(name, json.dumps(content, indent=2).encode())
 
-    def write_scalars(self, delay_steps: int = 0) -> None:
-        while self.pending_scalars and self.pending_scalars[0][2] <= self.agent.step - delay_steps:
-            tag, get_value, step = self.pending_scalars.pop(0)
-            self.writer.add_scalar(tag, value := get_value().item(), step)
-            if not np.isfinite(value):
-                self.require_finite()
-
-    def log_metrics(self, metrics: dict[str, Any], replay: ReplayBuffer) -> None:
-        agent = self.agent
-        if gradients := [weight.grad for weight in agent.q_network.parameters() if weight.grad is not None]:
-            metrics = {"losses/grad_norm": nn.utils.get_total_norm(gradients)} | metrics
-        self.log_scalars({"charts/SPS": (agent.step - self.bar.initial) / self.bar.format_dict["elapsed"]} | metrics)
-        if (forecast := replay.forecast(agent.args.total_timesteps)).shortage:
-            sys.exit(f"error: {forecast.shortage}; start a new run with --buffer-size {forecast.capacity}")
-        sizes = f"replay buffer {replay.nbytes / 1e6:,.0f} of {forecast.nbytes / 1e6:,.0f} MB"
-        self.bar.desc = sizes if agent.step > agent.args.learning_starts else f"warm-up, {sizes}"
-
-    def end_iteration(self, replay: ReplayBuffer, episodes: Iterable[tuple]) -> None:
-        """Log the (return, length) of the episodes that ended, and save a checkpoint if one is due."""
-        step, args = self.agent.step, self.agent.args
-        for episodic_return, length in episodes:
-            self.log_scalars({"charts/episodic_return": episodic_return, "charts/episodic_length": length})
-            self.bar.postfix = f"return {episodic_return:.1f}"
-        self.bar.update(step - self.bar.n)
-        if self.config["step"] < step - step % args.checkpoint_frequency and step < args.total_timesteps:
-            self.save_checkpoint(replay)
-
-    def save_evaluation(self, returns: list[float], trajectories: list, values: dict, protocol: dict) -> None:
-        step, args, mean_return = self.agent.step, self.agent.args, np.mean(returns)
-        self.log_scalars({f"eval/{name}": value for name, value in {"episodic_return": mean_return, **values}.items()})
-        if step and mean_return >= self.config.get("best_evaluation", {}).get("mean_return", -np.inf):
-            self.config["best_evaluation"] = {"step": step, "mean_return": mean_return}
-            self.write_atomically("best_model.pt", self.get_weights())
-            self.write_atomically("config.json", self.config)
-        report = {"step": step, "mean_return": mean_return, "returns": returns, **values}
-        report["episodes_cut_off"] = sum(not trajectory[-1][2] for trajectory in trajectories)
-        self.write_atomically("evaluation.json", report | {"protocol": {"env_id": args.env_id, **protocol}})
-        note = "" if args.eval_only or step >= args.learning_starts + args.train_frequency else ", during the warm-up"
-        tqdm.write(f"Step {step}: mean return {mean_return:.1f} over {len(returns)} episodes{note}")
-
-    @exit_on_error("the evaluation is saved, but video encoding failed")
-    def save_video(self, frames: Any, fps: float) -> None:
-        path = self.directory.resolve() / "video.partial.mp4"
-        import_module("imageio.v3").imwrite(path, frames, plugin="FFMPEG", is_batch=True, fps=fps, macro_block_size=2)
-        path.replace(self.directory / "video.mp4")
-
-    def save_checkpoint(self, replay: ReplayBuffer) -> None:
-        """The replay file is named by its step and written first, so renaming checkpoint.pt commits both."""
-        self.require_finite()
-        self.writer.flush()
-        with exit_on_error("cannot save the replay buffer"):
-            replay.save(self.directory / f"checkpoint-{self.agent.step}.replay")
-        self.write_atomically("checkpoint.pt", self.get_agent_state(vars(self.agent)) | {"version": 1})
-        self.save_model_and_config()
-
-    def save_model_and_config(self) -> None:
-        cleanrl_name = f"{self.agent.args.exp_name}.cleanrl_model"
-        has_cleanrl_model = self.agent.args.save_model or (self.directory / cleanrl_name).exists()
-        for name in ["model.pt", *[cleanrl_name] * has_cleanrl_model] if self.agent.step else []:
-            self.write_atomically(name, self.get_weights())
-        self.config["step"] = step = self.agent.step
-        self.write_atomically("config.json", self.config)
-        for path in set(self.directory.glob("checkpoint-*.replay*")) - {self.directory / f"checkpoint-{step}.replay"}:
-            path.unlink()
-
-    def get_weights(self) -> dict[str, Tensor]:
-        self.require_finite()
-        return {name: tensor.cpu().contiguous() for name, tensor in self.agent.q_network.state_dict().items()}
-
-    def write_atomically(self, name: str, content: Any) -> None:
-        (path := self.directory / name).parent.mkdir(exist_ok=True)
-        with exit_on_error(f"cannot write {path}"), open(f"{path}.partial", "wb") as file:
-            if path.suffix in (".json", ".py"):
-                file.write(json.dumps(content, indent=2).encode() if path.suffix == ".json" else content)
-            else:
-                torch.save(content, file)
+    def write(self, name: str, content: bytes) -> None:
+        path = self.path / name
+        path.parent.mkdir(exist_ok=True)
+        with add_error_context(f"cannot write {path}"), open(f"{path}.partial", "wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(file.name, path)
 
-    def require_finite(self) -> None:
-        if not all(weight.isfinite().all() for weight in self.agent.q_network.parameters()):
-            sys.exit(f"error: the weights are not finite at step {self.agent.step}, and were not saved")
+
+# ---- Logging
+class Logger:
+    """Writes to TensorBoard, to Weights & Biases with --track, and to a progress bar."""
+
+    def __init__(self, agent: Agent, directory: RunDirectory, stack: ExitStack) -> None:
+        args = agent.args
+        path = directory.path
+        action = f"Resuming from step {agent.step}" if agent.step else "Starting a new run"
+        print(f"{action} in {path}, on {agent.device} in {agent.dtype}", file=sys.stderr)
+
+        if args.track:
+            tracker = import_module("wandb").init(
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                name=path.name,
+                id=directory.config["wandb_id"],
+                resume="allow",
+                config=asdict(args),
+                allow_val_change=True,
+                sync_tensorboard=True,
+            )
+            stack.enter_context(tracker)
+
+        self.writer = stack.enter_context(SummaryWriter(path.resolve(), purge_step=agent.step + 1, flush_secs=1))
+        rows = "".join(f"\n|{name}|`` {value} ``|" for name, value in asdict(args).items())
+        self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|{rows}", agent.step)
+
+        interval = 0.5 if sys.stderr.isatty() else 60
+        self.bar = tqdm(
+            initial=agent.step, total=args.total_timesteps, unit="step", mininterval=interval, disable=False
+        )
+        stack.enter_context(self.bar)
+
+    def log_scalars(self, step: int, scalars: dict) -> None:
+        for tag, value in scalars.items():
+            self.writer.add_scalar(tag, float(value), step)
+
+    def log_training(self, agent: Agent, replay: ReplayBuffer, scalars: dict) -> None:
+        """Also stops a run that has diverged, or whose replay buffer will not fit in memory."""
+        if agent.step == self.bar.initial:
+            return
+        scalars["charts/SPS"] = (agent.step - self.bar.initial) / self.bar.format_dict["elapsed"]
+        scalars["charts/learning_rate"] = agent.optimizer.param_groups[0]["lr"]
+        if agent.metrics:  # a limit of infinity only measures the norm
+            scalars["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.q_network.parameters(), math.inf)
+        self.log_scalars(agent.step, scalars | agent.metrics)
+        if not math.isfinite(agent.metrics.get("losses/td_loss", 0)):
+            require_finite(agent)
+
+        forecast = replay.forecast(agent.args.total_timesteps)
+        if forecast.shortage:
+            raise RunError(f"{forecast.shortage}; start a new run with --buffer-size {forecast.capacity}")
+        phase = "training" if agent.metrics else "warm-up"
+        self.bar.desc = f"{phase}, replay buffer {replay.nbytes / 1e6:,.0f} of {forecast.nbytes / 1e6:,.0f} MB"
+
+    def log_episodes(self, step: int, episodes: Iterable[tuple]) -> None:
+        """Log the (return, length) of each episode that has just ended, and advance the progress bar."""
+        for episodic_return, length in episodes:
+            self.log_scalars(step, {"charts/episodic_return": episodic_return, "charts/episodic_length": length})
+            self.bar.postfix = f"return {episodic_return:.1f}"
+        self.bar.update(step - self.bar.n)
+
+    def log_evaluation(self, agent: Agent, report: dict) -> None:
+        scalars = {f"eval/{name}": value for name, value in report.items() if isinstance(value, float)}
+        scalars["eval/episodic_return"] = scalars.pop("eval/mean_return")
+        self.log_scalars(agent.step, scalars)
+
+        note = "" if agent.optimizer.state or agent.args.eval_only else ", during the warm-up"
+        returns = report["returns"]
+        tqdm.write(f"Step {agent.step}: mean return {fmean(returns):.1f} over {len(returns)} episodes{note}")
+
+
+# ---- Entry points
+class Run(NamedTuple):
+    directory: RunDirectory
+    logger: Logger
+    thread_limiter: ThreadLimiter
+    stop_signals: list[int]  # polled by the loops, so that checkpoints fall between steps
+    on_evaluation: Callable
+
+
+def catch_stop_signals(stack: ExitStack) -> list[int]:
+    """Return a list to which stop signals are appended. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def handle_signal(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with suppress(ValueError):  # only the main thread can set handlers
+        for number in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
+                previous_handler = signal.signal(number, handle_signal)
+                stack.callback(signal.signal, number, previous_handler)
+    return received
 
 
 def check(args: Args) -> None:
     """Resolve the defaults that depend on the device or a stored run, and reject invalid arguments."""
-    if (byte_count := args.batch_size * 400_000) > psutil.virtual_memory().total:  # frames, activations and gradients
-        sys.exit(f"error: --batch-size needs {byte_count // 10**9:,} GB, more than this machine's memory")
     if args.eval_only and not args.load_model:
-        sys.exit("error: --eval-only requires --load-model")
-    for package, extra in [("wandb", "track")] * args.track + [("imageio-ffmpeg", "video")] * args.capture_video:
-        with exit_on_error(f"the `{extra}` extra is required"):
-            version(package)
-    with exit_on_error(f"--env-id {args.env_id!r}"):
-        wrap_grayscale(inspect_env(args.env_id, **{"render_mode": "rgb_array"} if args.capture_video else {}))
+        raise RunError("--eval-only requires --load-model")
+    if args.track:
+        with add_error_context("--track requires the `track` extra"):
+            metadata.version("wandb")
+    if args.capture_video:
+        with add_error_context("--capture-video requires the `video` extra"):
+            metadata.version("imageio-ffmpeg")
+    with add_error_context(f"--env-id {args.env_id!r}"):
+        validate_env(args)
+
     stored = read_stored_args(args.run_dir)
-    args.num_envs = args.num_envs or stored.get("num_envs", 32 if args.cuda and torch.cuda.is_available() else 8)
-    args.clip_rewards = stored.get("clip_rewards", is_atari(args)) if args.clip_rewards is None else args.clip_rewards
-    with exit_on_error(f"--buffer-size {args.buffer_size}"):
+    if args.num_envs == 0:
+        args.num_envs = stored.get("num_envs", 64 if args.cuda and torch.cuda.is_available() else 8)
+    if args.clip_rewards is None:
+        args.clip_rewards = stored.get("clip_rewards", is_atari(args))
+    with add_error_context(f"--buffer-size {args.buffer_size}"):
         make_replay_buffer(args)
 
 
-def train(args: Args) -> Path:
-    """Restore the last checkpoint, train for the remaining steps, evaluate, and return the run directory."""
-    check(args := replace(args))
-    with Run(agent := Agent(args)) as run:
-        run.get_agent_state(vars(agent))  # fail now if an attribute cannot be saved
-        replay = run.load_checkpoint(make_replay_buffer(args))
-        if run.is_finished:
-            print(f"The run in {run.directory} finished at step {agent.step}. A larger --total-timesteps extends it.")
-            return run.directory
-        has_steps_left = agent.step < args.total_timesteps and not args.eval_only
-        if has_steps_left and not agent.get_learning_rate(args.total_timesteps - 1):
-            sys.exit(f"error: cannot extend the run: its learning rate decays to 0 at step {agent.schedule_steps}")
-        run.start()
-        if has_steps_left:
-            with ExitStack() as stack:
-                stack.callback(run.save_checkpoint, replay)  # on every exit, including an exception
-                run_training_loop(agent, run, replay, stack)
-        if not run.stop_signals:
-            evaluate_policy(agent, run, args.capture_video)
-    if run.stop_signals:
-        print(f"Stopped at step {agent.step}. To resume, pass --run-dir {str(run.directory)!r}", file=sys.stderr)
-        sys.exit(128 + run.stop_signals[0])
-    return run.directory
+def train(args: Args, on_evaluation: Callable = lambda report: None) -> Path:
+    """Restore the last checkpoint, train for the remaining steps, evaluate, and return the run directory.
 
+    `on_evaluation` is called with each evaluation's report, as it is stored in evaluation.json.
+    """
+    args = replace(args)
+    check(args)
+    agent = Agent(args)
+    get_agent_state(agent)  # fails if an attribute cannot be saved
+    directory = RunDirectory(args)
+    if args.load_model and not (directory.path / "checkpoint.pt").exists():
+        load_model(agent, args.load_model)
+
+    with ExitStack() as stack:
+        directory.acquire_lock(args, stack)
+        replay = directory.load_checkpoint(agent)
+        directory.record_start(agent)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        logger = Logger(agent, directory, stack)
+        run = Run(directory, logger, ThreadLimiter(agent.device), catch_stop_signals(stack), on_evaluation)
+
+        if agent.step < args.total_timesteps and not args.eval_only:
+            with closing(AtariEnvs(args, args.num_envs, agent.rng)) as envs:
+                try:
+                    run_training_loop(agent, envs, replay, run)
+                finally:
+                    directory.save_checkpoint(agent, replay)
+        if args.save_model:
+            directory.write(f"{args.exp_name}.cleanrl_model", serialize_weights(agent))
+        if not run.stop_signals:
+            evaluate_policy(agent, run)
+        if args.capture_video and not run.stop_signals:
+            record_video(agent, run)
+
+    if run.stop_signals:
+        print(f"Stopped at step {agent.step}. To resume, pass --run-dir {str(directory.path)!r}", file=sys.stderr)
+        sys.exit(128 + run.stop_signals[0])
+    return directory.path
+
+
+def main() -> None:
+    try:
+        run_dir = tyro.cli(Args, description=__doc__).run_dir
+        with add_error_context("the arguments stored in --run-dir are invalid for this script"):
+            defaults = Args(**read_stored_args(run_dir))
+        train(tyro.cli(Args, default=defaults))
+    except RunError as error:
+        sys.exit(f"error: {error}")
+
+
+read_sources()  # caches them now, since a file may be edited before a run starts
 
 if __name__ == "__main__":
-    with exit_on_error("the arguments stored in --run-dir are invalid for this script"):
-        defaults = Args(**read_stored_args(tyro.cli(Args, description=__doc__).run_dir))
-    train(tyro.cli(Args, default=defaults))
+    main()

@@ -20,13 +20,13 @@ def require_bench_extra() -> None:
 
 def generate_random_steps(env_id: str, num_envs: int, steps: int) -> Iterator[tuple[np.ndarray, ...]]:
     """The arguments of ReplayBuffer.add for each step, as the Atari scripts would pass them."""
-    script.check(args := script.Args(env_id=env_id, num_envs=num_envs))
+    args = script.Args(env_id=env_id, num_envs=num_envs)
+    script.check(args)
     rng = np.random.default_rng(1)
-    with closing(script.make_vector_env(args, num_envs)) as vector_env:
-        envs = script.AtariEnvs(args, vector_env, rng)
+    with closing(script.AtariEnvs(args, num_envs, rng)) as envs:
         for _ in range(steps):
             yield envs.obs[:, -1], envs.actions, envs.rewards, envs.terminated, envs.episode_start
-            envs.send(rng.integers(vector_env.single_action_space.n, size=num_envs))
+            envs.send(rng.integers(envs.vector_env.single_action_space.n, size=num_envs))
             envs.recv()
 
 

@@ -9,12 +9,13 @@ of as many bytes. The replay buffer is filled from a looped recording of a rando
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import tyro
@@ -38,34 +39,34 @@ def time_call(function: Callable[[], object]) -> float:
 
 
 @contextmanager
-def open_run(**flags: Any) -> Iterator[tuple[script.Run, ReplayBuffer]]:
-    with TemporaryDirectory() as run_dir:
-        script.check(args := script.Args(run_dir=run_dir, **flags))
-        with script.Run(script.Agent(args)) as run:
-            replay = run.load_checkpoint(script.make_replay_buffer(args))
-            run.start()
-            yield run, replay
+def open_run(**flags: Any) -> Iterator[tuple[script.Agent, ReplayBuffer, script.Run]]:
+    with TemporaryDirectory() as run_dir, ExitStack() as stack:
+        args = script.Args(run_dir=run_dir, **flags)
+        script.check(args)
+        agent = script.Agent(args)
+        directory = script.RunDirectory(args)
+        directory.record_start(agent)
+        logger = script.Logger(agent, directory, stack)
+        run = script.Run(directory, logger, script.ThreadLimiter(agent.device), [], lambda report: None)
+        yield agent, script.make_replay_buffer(args), run
 
 
 def time_evaluation(env_id: str, episode_count: int) -> list[list[str]]:
-    with open_run(env_id=env_id, eval_episodes=episode_count, eval_epsilon=1) as (run, _):
-        agent, step_counts, save_evaluation = run.agent, [], run.save_evaluation
-
-        def count_steps(returns: list[float], trajectories: list, values: dict, protocol: dict) -> None:
-            step_counts.append(sum(map(len, trajectories)))
-            save_evaluation(returns, trajectories, values, protocol)
-
-        run.save_evaluation = count_steps  # type: ignore[method-assign]
-        first, repeated = (time_call(lambda: script.evaluate_policy(agent, run)) for _ in range(2))
-    envs = script.make_vector_env(agent.args, episode_count)
+    with (
+        open_run(env_id=env_id, eval_episodes=episode_count, eval_epsilon=1) as (agent, _, run),
+        patch.object(script, "summarize_episodes", wraps=script.summarize_episodes) as summarize_episodes,
+    ):
+        seconds = time_call(lambda: script.evaluate_policy(agent, run))
+    step_count = sum(map(len, summarize_episodes.call_args.args[2]))
 
     def step_emulators() -> None:
+        envs = script.make_vector_env(agent.args, episode_count)
         envs.reset(seed=np.arange(episode_count))
-        for actions in agent.rng.integers(agent.num_actions, size=(step_counts[0] // episode_count, episode_count)):
+        for actions in agent.rng.integers(agent.num_actions, size=(step_count // episode_count, episode_count)):
             envs.step(actions)
 
-    label = f"evaluation of {episode_count} episodes, {step_counts[0]:,} steps"
-    return [[f"first {label}", f"{first:.2f}", ""], [label, f"{repeated:.2f}", f"{time_call(step_emulators):.2f}"]]
+    label = f"evaluation of {episode_count} episodes, {step_count:,} steps"
+    return [[label, f"{seconds:.2f}", f"{time_call(step_emulators):.2f}"]]
 
 
 def write_synced(path: Path, content: bytes) -> None:
@@ -76,17 +77,17 @@ def write_synced(path: Path, content: bytes) -> None:
 
 
 def time_checkpoint(env_id: str, row_count: int) -> list[list[str]]:
-    with open_run(env_id=env_id) as (run, replay):
+    with open_run(env_id=env_id) as (agent, replay, run):
         for step in islice(cycle(record_random_steps(env_id, replay.num_envs, 4000)), row_count // replay.num_envs):
             replay.add(*step)
-        run.agent.step = row_count
-        run.agent.update_network(replay)
-        save_seconds = time_call(lambda: run.save_checkpoint(replay))
-        content = os.urandom(1000) * (sum(path.stat().st_size for path in run.directory.iterdir()) // 1000)
-        run.close()
-        with script.Run(run.agent) as resumed:
-            load_seconds = time_call(lambda: resumed.load_checkpoint(replay))
-        path, size = run.directory / "plain", f"{row_count:,} transitions, {len(content) / 1e6:,.0f} MB"
+        agent.step = row_count
+        agent.update_network(replay)
+        save_seconds = time_call(lambda: run.directory.save_checkpoint(agent, replay))
+        content = os.urandom(1000) * (sum(path.stat().st_size for path in run.directory.path.iterdir()) // 1000)
+        load_seconds = time_call(lambda: run.directory.load_checkpoint(agent))
+
+        path = run.directory.path / "plain"
+        size = f"{row_count:,} transitions, {len(content) / 1e6:,.0f} MB"
         return [
             [f"saving {size}", f"{save_seconds:.2f}", f"{time_call(lambda: write_synced(path, content)):.2f}"],
             [f"restoring {size}", f"{load_seconds:.2f}", f"{time_call(path.read_bytes):.2f}"],
@@ -94,16 +95,16 @@ def time_checkpoint(env_id: str, row_count: int) -> list[list[str]]:
 
 
 def time_logging(env_id: str, point_count: int = 1000) -> list[str]:
-    with open_run(env_id=env_id) as (run, replay):
+    with open_run(env_id=env_id) as (agent, replay, run):
         for step in record_random_steps(env_id, replay.num_envs, 100):
             replay.add(*step)
-        run.agent.update_network(replay)
+        agent.update_network(replay)
 
         def log_points() -> None:
-            for run.agent.step in range(1, point_count + 1):
-                run.log_metrics({"charts/epsilon": run.agent.get_epsilon(), **run.agent.metrics}, replay)
-                run.write_scalars()
-            run.writer.flush()
+            for _ in range(point_count):
+                agent.step += 1
+                run.logger.log_training(agent, replay, {"charts/epsilon": agent.get_epsilon()})
+            run.logger.writer.flush()
 
         return [f"{point_count:,} log points", f"{time_call(log_points):.2f}", ""]
 

@@ -43,7 +43,7 @@ class Args:
     scenarios: tuple[str, ...] = ("Basic", "HealthGathering")  # as Vizdoom{name}-v1, for ViZDoom agents in --scripts
     scripts: tuple[str, ...] = (
         *ATARI,
-        f"dqn_atari.py --precision {'bf16' if GPU else 'fp32'}",
+        "dqn_atari.py --precision fp32",
         "cartpole_ddqn.py",
     )  # each may have flags of its own, in quotes
     rounds: int = 1  # runs of each script on each game; CartPole gets three times as many
@@ -86,7 +86,7 @@ def time_run(command: str, flags: list[str], steps: int, **variables: str) -> Ti
             exit_with_error(f"{command} failed:\n{output.read()}")
         (event_file,) = Path(run_dir).rglob("events.*")
         events = EventAccumulator(str(event_file)).Reload().Scalars("charts/SPS")
-    first, *steady, _ = (event for event in events if event.step >= WARM_UP + 100)  # the last is written without delay
+    first, *steady = (event for event in events if event.step >= WARM_UP + 100)  # a GPU compiles before `first`
     speed = (steady[-1].step - steady[0].step) / (steady[-1].wall_time - steady[0].wall_time)
     print(f"{command} on {flags[1]}: {speed:,.0f} steps per second", file=sys.stderr, flush=True)
     return Timing(speed, first.wall_time - launch_time, peak / 1e9)

@@ -32,6 +32,7 @@ import psutil
 import torch
 import torch.nn.functional as F
 import tyro
+from numpy.random import Generator, default_rng
 from PIL import Image, ImageDraw
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
@@ -43,9 +44,10 @@ from dqn_replay import ReplayBuffer
 
 FrameCount = Annotated[int, Field(ge=10, le=1_000_000)]
 THREAD_COUNT = min(torch.get_num_threads(), joblib.cpu_count())  # honors OMP_NUM_THREADS, affinity and CPU quotas
+VALIDATION = ConfigDict(allow_inf_nan=False, extra="forbid", validate_assignment=True)
 
 
-@dataclass(config=ConfigDict(allow_inf_nan=False, extra="forbid"))
+@dataclass(config=VALIDATION)
 class Args:
     model: Literal["autoencoder", "gan", "vae"] = "autoencoder"  # selects the loss that is added to the squared error
     env_id: str = "VizdoomBasic-v1"  # any ViZDoom scenario with discrete actions
@@ -53,14 +55,14 @@ class Args:
     train_frames: FrameCount = 30_000  # size of the training set
     test_frames: FrameCount = 2000  # size of the test set, from other episodes
     updates: PositiveInt = 3000  # gradient steps
-    batch_size: PositiveInt = 32  # transitions per gradient step
+    batch_size: Annotated[int, Field(ge=1, le=4096)] = 32  # transitions per gradient step
     learning_rate: PositiveFloat = 1e-3  # Adam's initial learning rate; it decays linearly to 0
     adversarial_weight: NonNegativeFloat = 3e-5  # of the GAN's adversarial loss, relative to the mean squared error
     kl_weight: NonNegativeFloat = 5e-5  # of the VAE's KL divergence in nats, relative to the mean squared error
     run_dir: str | None = None  # directory to write to; None: a new one in runs/
     cuda: bool = True  # use a CUDA GPU if available
     torch_deterministic: bool = True  # use only deterministic cuDNN algorithms
-    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of training; auto: bf16 on CPUs that support it
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of training; auto: bf16 where it is faster
 
 
 # ---- Algorithm. Frames have shape (B, count, 60, 80) and values in [0, 1].
@@ -71,8 +73,12 @@ class Encoder(nn.Module):
         super().__init__()
         self.features = nn.Sequential(nn.Conv2d(frame_count, 32, 8, 4, 2), nn.LeakyReLU(0.2))
         self.code = nn.Sequential(
-            *(nn.Conv2d(32, 64, 3, 2, 1), nn.LeakyReLU(0.2), nn.Flatten()),
-            *(nn.Linear(64 * 8 * 10, code_size), nn.LayerNorm(code_size), nn.LeakyReLU(0.2)),
+            nn.Conv2d(32, 64, 3, 2, 1),
+            nn.LeakyReLU(0.2),
+            nn.Flatten(),
+            nn.Linear(64 * 8 * 10, code_size),
+            nn.LayerNorm(code_size),
+            nn.LeakyReLU(0.2),
         )
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,15 +150,19 @@ class Model(nn.Module):
 
     def compute_losses(self, frames: Tensor, actions: Tensor, next_frame: Tensor) -> dict[str, Tensor]:
         """The loss named "discriminator" trains the discriminator, and "total" trains the other modules."""
-        losses, latent = {}, None
+        losses = {}
+        latent = None
         if self.args.model == "vae":
             mean, log_variance = self.posterior(frames, actions, next_frame).chunk(2, 1)
             latent = mean + (log_variance / 2).exp() * torch.randn_like(mean)
             losses["kl"] = compute_kl_divergence(mean, log_variance)
+
         predicted = self.predictor(frames, actions, latent)
         if self.args.model == "gan":
-            logits = (self.discriminator(frames, actions, frame) for frame in (next_frame, predicted))
-            losses["adversarial"], losses["discriminator"] = compute_adversarial_losses(*logits)
+            real_logits = self.discriminator(frames, actions, next_frame)
+            fake_logits = self.discriminator(frames, actions, predicted)
+            losses["adversarial"], losses["discriminator"] = compute_adversarial_losses(real_logits, fake_logits)
+
         losses["mse"] = F.mse_loss(predicted, next_frame)
         added = self.args.kl_weight * losses.get("kl", 0) + self.args.adversarial_weight * losses.get("adversarial", 0)
         return losses | {"total": losses["mse"] + added}
@@ -171,20 +181,25 @@ def fit_model(model: Model, replay: ReplayBuffer, writer: SummaryWriter) -> None
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = torch.optim.Adam(model.parameters(), args.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, args.updates)
-    thread_limiter = ThreadLimiter()
-    for step in (bar := trange(1, args.updates + 1, unit="update", mininterval=0.5 if sys.stderr.isatty() else 60)):
-        thread_limiter.update_thread_count()
+    thread_limiter = ThreadLimiter(device)
+
+    bar = trange(1, args.updates + 1, unit="update", mininterval=0.5 if sys.stderr.isatty() else 60)
+    for step in bar:
+        thread_limiter.update()
         batch = replay.sample(args.batch_size)
-        frames, next_frame = normalize_frames(batch.obs, device), normalize_frames(batch.next_obs[:, -1:], device)
+        frames = normalize_frames(batch.obs, device)
+        next_frame = normalize_frames(batch.next_obs[:, -1:], device)
+
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             losses = model.compute_losses(frames, torch.from_numpy(batch.actions).to(device), next_frame)
         optimizer.zero_grad()
         model.backward(losses)
         optimizer.step()
         schedule.step()
+
         if step % 50 == 0 or step == args.updates:
             if not losses["total"].isfinite():
-                sys.exit(f"error: the loss is not finite at update {step}")
+                raise RunError(f"the loss is not finite at update {step}")
             for name, loss in losses.items():
                 writer.add_scalar(f"losses/{name}", loss.item(), step)
             bar.postfix = f"mse {losses['mse'].item():.5f}"
@@ -210,15 +225,19 @@ class DoomEnv:
     """An episode in progress. It applies the time limit itself, because ViZDoom's has no frame to bootstrap from."""
 
     def __init__(self, env: Any, seed: int) -> None:
-        self.env, self.max_tics = env, env.game.get_episode_timeout() or math.inf
+        self.env = env
+        self.max_tics = env.game.get_episode_timeout() or math.inf
         env.game.set_episode_timeout(0)
         self.reset(seed)
 
     def reset(self, seed: int) -> None:
         self.seed = seed
         self.actions: list[int] = []
-        self.action, self.reward, self.total_reward = 0, 0.0, 0.0
-        self.terminated = self.done = False
+        self.action = 0
+        self.reward = 0.0
+        self.total_reward = 0.0
+        self.terminated = False
+        self.done = False
         self.obs = np.zeros((4, 60, 80), np.uint8)
         self.observe(self.env.reset(seed=seed)[0])
 
@@ -226,9 +245,11 @@ class DoomEnv:
         tics_left = self.max_tics - TICS_PER_STEP * len(self.actions)
         self.env.frame_skip = min(TICS_PER_STEP, tics_left)
         observation, self.reward, self.terminated, _, _ = self.env.step(action)
-        self.total_reward += self.reward
-        self.action, self.done = action, self.terminated or tics_left <= TICS_PER_STEP
+
+        self.action = action
         self.actions.append(action)
+        self.total_reward += self.reward
+        self.done = self.terminated or tics_left <= TICS_PER_STEP
         self.observe(observation)
 
     def observe(self, observation: dict[str, np.ndarray]) -> None:
@@ -253,13 +274,16 @@ def start_game_process(env_id: str, resolution: str = "RES_160X120", screen_form
     options |= {"screen_resolution": resolution, "screen_format": screen_format, "doom_config_path": os.devnull}
     with ExitStack() as cleanup, ExitStack() as launch:
         env: Any = cleanup.enter_context(gym.make(env_id, disable_env_checker=True, **options).unwrapped)
+
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])  # inherited
         launch.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         # The game writes to its working directory. Other threads must use absolute paths until `launch` closes.
-        launch.enter_context(chdir(launch.enter_context(TemporaryDirectory())))
+        working_directory = launch.enter_context(TemporaryDirectory())
+        launch.enter_context(chdir(working_directory))
         previous_children = set(psutil.Process().children())
         env.reset(seed=0)  # starts the process
         (game,) = (child for child in set(psutil.Process().children()) - previous_children if child.name() == "vizdoom")
+
         # If this process is killed, the watchdog reads EOF, kills the game and deletes its shared memory.
         command = ["sh", "-c", 'read done || { kill -9 "$0"; rm -f /dev/shm/ViZDoom*"$1"; }', str(game.pid)]
         command.append(dict(pairwise(game.cmdline()))["+viz_instance_id"])
@@ -271,14 +295,15 @@ def start_game_process(env_id: str, resolution: str = "RES_160X120", screen_form
 
 @cache
 def check_scenario(env_id: str) -> int:
-    """Exit unless the scenario starts and has discrete actions. Return their number."""
+    """Raise unless the scenario starts and has discrete actions. Return their number."""
     if os.name != "posix":
-        sys.exit("error: this script requires Linux or macOS; on Windows, use WSL")
-    with exit_on_error("the `vizdoom` extra is required"):
+        raise RunError("this script requires Linux or macOS; on Windows, use WSL")
+    with add_error_context("this script requires the `vizdoom` extra"):
         import_module("vizdoom.gymnasium_wrapper")
-    sys.path += {os.getcwd()} - set(sys.path)  # for the module in an id such as my_envs:Mine-v0
+
+    sys.path.append(os.getcwd())  # for the module in an id such as my_envs:Mine-v0
     module, _, name = env_id.rpartition(":")
-    with exit_on_error(f"--env-id {env_id!r}"):
+    with add_error_context(f"--env-id {env_id!r}"):
         import_module(module or "vizdoom")
         if "vizdoom" not in str(gym.spec(name).entry_point):
             raise ValueError("expected a ViZDoom scenario, such as VizdoomBasic-v1")
@@ -288,7 +313,7 @@ def check_scenario(env_id: str) -> int:
             return int(env.action_space.n)
 
 
-def generate_random_steps(env: DoomEnv, rng: np.random.Generator) -> Iterator[DoomEnv]:
+def generate_random_steps(env: DoomEnv, rng: Generator) -> Iterator[DoomEnv]:
     """Yield `env` after each reset and step. Terminal steps are skipped, because ViZDoom renders no frame for them."""
     while True:
         env.reset(int(rng.integers(2**31)))
@@ -299,7 +324,7 @@ def generate_random_steps(env: DoomEnv, rng: np.random.Generator) -> Iterator[Do
                 yield env
 
 
-def collect_frames(env: DoomEnv, rng: np.random.Generator, frame_count: int) -> ReplayBuffer:
+def collect_frames(env: DoomEnv, rng: Generator, frame_count: int) -> ReplayBuffer:
     replay = ReplayBuffer(frame_count, (60, 80), stack=4, seed=int(rng.integers(2**31)))
     steps = islice(generate_random_steps(env, rng), frame_count)
     for _ in tqdm(steps, "Collecting frames", frame_count, leave=False, disable=None):
@@ -310,12 +335,14 @@ def collect_frames(env: DoomEnv, rng: np.random.Generator, frame_count: int) -> 
 # ---- Evaluation
 def compute_test_errors(predictor: Predictor, steps: Iterable[DoomEnv], num_actions: int) -> dict[str, float]:
     """Mean squared errors of the prediction, of the other actions' predictions, and of copying the last frame."""
-    errors, obs = [], np.zeros((4, 60, 80), np.uint8)
+    errors = []
+    obs = np.zeros((4, 60, 80), np.uint8)
     for env in steps:
         if env.actions:
             predictions = [*predict_frames(predictor, np.array([obs] * num_actions), range(num_actions)), obs[-1]]
             *action_errors, copy_error = np.mean((np.array(predictions) / 255 - env.obs[-1] / 255) ** 2, (1, 2))
-            errors.append([action_errors.pop(env.action), np.mean(action_errors), copy_error])
+            error = action_errors.pop(env.action)
+            errors.append([error, np.mean(action_errors), copy_error])
         obs = env.obs
     return dict(zip(["mse", "wrong_action_mse", "copy_last_frame_mse"], np.mean(errors, 0).tolist(), strict=True))
 
@@ -333,10 +360,15 @@ def draw_table(rows: dict[str, Iterable[np.ndarray]], titles: list[str]) -> Imag
     return image
 
 
-def draw_actions(predictor: Predictor, env: DoomEnv, rng: np.random.Generator, path: Path) -> None:
+def draw_actions(predictor: Predictor, env: DoomEnv, rng: Generator, path: Path) -> None:
     """Draw each action's actual and predicted next frame from one state, which is restored by replaying its episode."""
-    next(step for step in generate_random_steps(env, rng) if len(step.actions) == 6 and not step.done)
-    actions, history, actual = range(env.env.action_space.n), list(env.actions), []
+    for _ in generate_random_steps(env, rng):
+        if len(env.actions) == 6 and not env.done:
+            break
+    history = env.actions
+
+    actions = range(env.env.action_space.n)
+    actual = []
     for action in actions:
         env.reset(env.seed)
         for previous_action in history:
@@ -344,17 +376,20 @@ def draw_actions(predictor: Predictor, env: DoomEnv, rng: np.random.Generator, p
         obs = env.obs
         env.step(action)
         actual.append(env.obs[-1])
+
     rows = {"actual": np.array(actual), "predicted": predict_frames(predictor, np.array([obs] * len(actual)), actions)}
     for name, frames in rows.copy().items():
         rows[f"{name} change"] = (128 + 3 * (frames.astype(int) - obs[-1])).clip(0, 255).astype(np.uint8)
     buttons = np.array([button.name.lower() for button in env.env.game.get_available_buttons()])
-    draw_table(dict(rows), [" ".join(buttons[pressed == 1]) or "nothing" for pressed in env.env.button_map]).save(path)
+    titles = [" ".join(buttons[pressed == 1]) or "nothing" for pressed in env.env.button_map]
+    draw_table(dict(rows), titles).save(path)
 
 
-def draw_rollout(predictor: Predictor, env: DoomEnv, rng: np.random.Generator, path: Path) -> None:
+def draw_rollout(predictor: Predictor, env: DoomEnv, rng: Generator, path: Path) -> None:
     """After an episode's first frame, the predictor gets only the actions and its own predictions."""
     env.reset(int(rng.integers(2**31)))
-    obs, images = env.obs, []
+    obs = env.obs
+    images = []
     for step, action in enumerate(rng.integers(env.env.action_space.n, size=8).repeat(4).tolist()):
         images.append(draw_table({f"step {step}": [env.obs[-1], obs[-1]]}, ["actual", "predicted"]))
         env.step(action)
@@ -367,49 +402,64 @@ def draw_rollout(predictor: Predictor, env: DoomEnv, rng: np.random.Generator, p
 # ---- Device
 def configure_device(args: Args) -> tuple[torch.device, torch.dtype]:
     """Set process-wide performance options. Return the device, and the dtype of the hidden layers."""
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")  # TF32, as in convolutions
+    on_gpu = args.cuda and torch.cuda.is_available()
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # TF32, as in convolutions
     torch.backends.cudnn.deterministic = args.torch_deterministic
     torch.backends.cudnn.benchmark = not args.torch_deterministic
     torch.set_flush_denormal(True)  # Adam moments of dead units decay to denormals, which are slow on CPUs
     if sys.platform == "linux":  # make glibc retain freed memory, to avoid page faults in every update
         ctypes.CDLL(None).mallopt(-1, 2**29)  # M_TRIM_THRESHOLD
         ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
-    auto_precision = "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
-    return device, torch.bfloat16 if args.precision.replace("auto", auto_precision) == "bf16" else torch.float32
+
+    has_bf16 = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu.get_capabilities().get("avx512_bf16")
+    use_bf16 = args.precision == "bf16" or (args.precision == "auto" and has_bf16)
+    return torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if use_bf16 else torch.float32
 
 
 class ThreadLimiter:
-    """OpenMP threads spin while they wait, so use only the cores that were free in the last second."""
+    """OpenMP threads spin while they wait, so PyTorch gets only the cores that were free in the last second."""
 
-    cpu_sample = -np.inf, 0.0  # (time, other processes' CPU time)
+    def __init__(self, device: torch.device) -> None:
+        self.max_threads = THREAD_COUNT if device.type == "cpu" else 1  # one thread suffices to feed a GPU
+        self.free_cores = self.max_threads
+        self.sample_time = -math.inf
+        self.other_cpu_time = 0.0
 
-    def update_thread_count(self) -> None:
-        if time.monotonic() > self.cpu_sample[0] + 1 and "OMP_NUM_THREADS" not in os.environ:
+    def update(self, reserved_cores: int = 0) -> None:
+        now = time.monotonic()
+        if now > self.sample_time + 1:
             cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(psutil.cpu_count())
             times = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores]
-            other_time = sum(t.user + t.system + getattr(t, "nice", 0) for t in times) - time.process_time()
-            busy_cores = (other_time - self.cpu_sample[1]) / (time.monotonic() - self.cpu_sample[0])
-            torch.set_num_threads(max(1, min(round(len(cores) - busy_cores), THREAD_COUNT)))
-            self.cpu_sample = time.monotonic(), other_time
+            other_cpu_time = sum(t.user + t.system + getattr(t, "nice", 0) for t in times) - time.process_time()
+            busy_cores = (other_cpu_time - self.other_cpu_time) / (now - self.sample_time)
+            self.free_cores = min(round(len(cores) - busy_cores), self.max_threads)
+            self.sample_time = now
+            self.other_cpu_time = other_cpu_time
+
+        thread_count = max(1, self.free_cores - min(reserved_cores, self.free_cores // 2))
+        if thread_count != torch.get_num_threads() and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(thread_count)
 
 
 # ---- Run directory
+class RunError(RuntimeError):
+    """The command line shows its message without a traceback."""
+
+
 @contextmanager
-def exit_on_error(context: str) -> Iterator[None]:
+def add_error_context(context: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        sys.exit(f"error: {context}: {' '.join(str(error).split())}")
+        message = " ".join(str(error).split()) or repr(error)
+        raise RunError(f"{context}: {message}") from error
 
 
 def check(args: Args) -> None:
     """Reject invalid arguments before any work starts."""
     for name in "config.json", "evaluation.json", "model.pt", "predictions.png", "rollout.gif":
         if args.run_dir and Path(args.run_dir, name).expanduser().exists():
-            sys.exit(f"error: --run-dir {args.run_dir} already contains {name}")
-    if (byte_count := 1_500_000 * args.batch_size) > psutil.virtual_memory().total:  # the GAN's peak
-        sys.exit(f"error: --batch-size needs {byte_count // 10**9:,} GB, more than the total memory")
+            raise RunError(f"--run-dir {args.run_dir} already contains {name}")
     check_scenario(args.env_id)
 
 
@@ -417,27 +467,39 @@ def train(args: Args) -> Path:
     """Train, evaluate, draw the predictions, and return the run directory."""
     check(args)
     torch.manual_seed(args.seed)
-    train_rng, test_rng = np.random.default_rng(args.seed).spawn(2)
+    train_rng, test_rng = default_rng(args.seed).spawn(2)
     name = f"{args.env_id}__{Path(__file__).stem}_{args.model}__{args.seed}__{time.time_ns()}"
     directory = Path(args.run_dir or "runs/" + name.replace("/", "_").replace(":", "_")).expanduser()
-    with exit_on_error(f"cannot write to {directory}"):
+    with add_error_context(f"cannot write to {directory}"):
         writer = SummaryWriter(directory.resolve(), purge_step=0)
+
     with writer, start_game_process(args.env_id) as game:
         print(f"Writing to {directory}", file=sys.stderr)
-        env, num_actions = DoomEnv(game, 0), int(game.action_space.n)
+        env = DoomEnv(game, 0)
+        num_actions = int(game.action_space.n)
         model = Model(args, num_actions)
         fit_model(model, collect_frames(env, train_rng, args.train_frames), writer)
+
         test_steps = islice(generate_random_steps(env, test_rng), args.test_frames)
         errors = compute_test_errors(model.predictor, test_steps, num_actions)
         weights = {name: tensor.cpu().contiguous() for name, tensor in model.predictor.state_dict().items()}
         torch.save(weights, directory / "model.pt")
         (directory / "config.json").write_text(json.dumps({"args": asdict(args)}, indent=2))
         (directory / "evaluation.json").write_text(json.dumps(errors, indent=2))
+
         draw_actions(model.predictor, env, test_rng, directory / "predictions.png")
         draw_rollout(model.predictor, env, test_rng, directory / "rollout.gif")
+
     print(", ".join(f"{name} {value:.6f}" for name, value in errors.items()))
     return directory
 
 
+def main() -> None:
+    try:
+        train(tyro.cli(Args, description=__doc__))
+    except RunError as error:
+        sys.exit(f"error: {error}")
+
+
 if __name__ == "__main__":
-    train(tyro.cli(Args, description=__doc__))
+    main()

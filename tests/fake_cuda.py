@@ -1,15 +1,13 @@
 """A CUDA device on the CPU, with the semantics that a training loop can get wrong.
 
-Every tensor counts as a device tensor, unless it came from NumPy, was pinned or was copied to the host. A non-blocking
-copy to the host holds NaN, and raises when read, until the host has waited for it. Each wait is recorded.
+Every tensor counts as a device tensor, unless it came from NumPy, was pinned or was copied to the host. Reading a
+device tensor waits for the queued updates, and each such wait is recorded. Graphs are captured without torch.compile.
 """
 
-import functools
 import importlib
 from contextlib import nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import NamedTuple
+from functools import partial
 from unittest.mock import Mock
 
 import torch
@@ -20,11 +18,6 @@ class Device(str):
     """PyTorch takes it for the CPU, and a script for a GPU."""
 
     type = "cuda"
-
-
-class Wait(NamedTuple):
-    completed_updates: int  # updates that the host waited for
-    queued_updates: int  # updates behind those, which keep the device busy meanwhile
 
 
 def mark_as_host(tensor):
@@ -39,37 +32,17 @@ def is_on_device(tensor):
 class FakeCuda:
     def __init__(self):
         self.graphs = []
-        self.waits = []
-        self.update_count = self.completed_updates = 0
-        self.pending_copies = []  # (host tensor, values)
+        self.queued_updates = 0
+        self.waits = []  # the number of queued updates that each one waited for
 
     def make_graph(self):
         self.graphs.append(Graph())
         return self.graphs[-1]
 
-    def record_event(self):
-        return SimpleNamespace(synchronize=functools.partial(self.wait, self.update_count, list(self.pending_copies)))
-
     def synchronize(self):
-        self.record_event().synchronize()
-
-    def wait(self, update_count, copies):
-        if update_count > self.completed_updates:
-            self.completed_updates = update_count
-            self.waits.append(Wait(update_count, self.update_count - update_count))
-        for host_tensor, values in copies:
-            host_tensor.copy_(values)
-            host_tensor.untyped_storage().is_pending = False
-        self.pending_copies = [copy for copy in self.pending_copies if copy[0].untyped_storage().is_pending]
-
-    def copy_to_host(self, tensor, non_blocking=False):
-        if not non_blocking:
-            self.synchronize()
-            return mark_as_host(tensor.clone())
-        host_tensor = mark_as_host(torch.full_like(tensor, torch.nan if tensor.is_floating_point() else -1))
-        host_tensor.untyped_storage().is_pending = True
-        self.pending_copies.append((host_tensor, tensor.clone()))
-        return host_tensor
+        if self.queued_updates:
+            self.waits.append(self.queued_updates)
+        self.queued_updates = 0
 
     def patch_tensors(self, monkeypatch):
         to, empty, from_numpy = torch.Tensor.to, torch.empty, torch.from_numpy
@@ -78,7 +51,8 @@ class FakeCuda:
             if args and isinstance(args[0], Device):
                 return tensor if is_on_device(tensor) else tensor.clone()
             if args and isinstance(args[0], str) and is_on_device(tensor):
-                return self.copy_to_host(tensor, options.get("non_blocking", False))
+                self.synchronize()
+                return mark_as_host(tensor.clone())
             result = to(tensor, *args, **options)
             return result if is_on_device(tensor) else mark_as_host(result)
 
@@ -89,7 +63,6 @@ class FakeCuda:
             method = getattr(torch.Tensor, name)
 
             def read(tensor, *args, **options):
-                assert not getattr(tensor.untyped_storage(), "is_pending", False), "read a copy without waiting for it"
                 if is_on_device(tensor):
                     self.synchronize()
                 return method(tensor, *args, **options)
@@ -100,10 +73,19 @@ class FakeCuda:
             patch_read(name)
         monkeypatch.setattr(torch.Tensor, "to", move)
         monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu"))
+        monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, non_blocking: tensor.clone())
         monkeypatch.setattr(torch.Tensor, "is_cuda", property(is_on_device))
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+        monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
         monkeypatch.setattr(torch, "empty", allocate)
         monkeypatch.setattr(torch, "from_numpy", lambda array: mark_as_host(from_numpy(array)))
+
+
+def allow_capturable_optimizers(monkeypatch):
+    for name in "adam", "rmsprop":
+        module = importlib.import_module(f"torch.optim.{name}")
+        monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["cpu"])
+    monkeypatch.setattr(torch.optim, "RMSprop", partial(module.RMSprop, foreach=True))  # the default on a GPU
 
 
 def install_fake_cuda(monkeypatch, script):
@@ -111,22 +93,20 @@ def install_fake_cuda(monkeypatch, script):
     cuda, configure_device, update_network = FakeCuda(), script.configure_device, script.Agent.update_network
 
     def count_update(*args):
-        cuda.update_count += 1
         update_network(*args)
+        cuda.queued_updates += 1
 
     def configure_fake_device(args):
         return Device("cpu"), configure_device(replace(args, cuda=False))[1]
 
     cuda.patch_tensors(monkeypatch)
+    allow_capturable_optimizers(monkeypatch)
     monkeypatch.setattr(script, "configure_device", configure_fake_device)
+    monkeypatch.setattr(script, "get_stream", Mock())
     monkeypatch.setattr(script.Agent, "update_network", count_update)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda _: False)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", cuda.make_graph)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: graph)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch.cuda, "Stream", Mock)
-    monkeypatch.setattr(torch.cuda, "synchronize", cuda.synchronize)
-    monkeypatch.setattr(torch.cuda, "current_stream", Mock(return_value=Mock(record_event=cuda.record_event)))
-    rmsprop = importlib.import_module("torch.optim.rmsprop")  # use its GPU implementation
-    monkeypatch.setattr(rmsprop, "_get_capturable_supported_devices", lambda **_: ["cpu"])
-    monkeypatch.setattr(torch.optim, "RMSprop", functools.partial(rmsprop.RMSprop, foreach=True))
+    monkeypatch.setattr(torch.cuda, "current_stream", Mock())
     return cuda

@@ -23,6 +23,8 @@ import dueling_ddqn_per_atari
 from dqn_extras import ddqn_vizdoom, macro_ddqn_vizdoom, maddpg_per, rainbow_atari
 
 ROOT = Path(__file__).resolve().parents[1]
+RECIPE_PAGE = (ROOT / "docs/changing-a-script.md").read_text(encoding="utf-8")
+RECIPES = re.findall(r"^### (.*)", RECIPE_PAGE, re.MULTILINE)
 ATARI = [dqn_atari, double_dqn_atari, dueling_ddqn_per_atari, rainbow_atari]
 DOOM = [ddqn_vizdoom, macro_ddqn_vizdoom]
 FAST_ENV = {"env_id": "MinAtar/SpaceInvaders-v1"}  # four actions, like Breakout, but with no ROM to load at each start
@@ -42,6 +44,11 @@ def get_test_id(value):
     return getattr(value, "__name__", None)
 
 
+def raises_run_error(pattern):
+    """Each script has its own RunError class."""
+    return pytest.raises(RuntimeError, match=pattern, check=lambda error: type(error).__name__ == "RunError")
+
+
 def select_fast_env(script):
     return FAST_ENV if script in ATARI else {}
 
@@ -50,6 +57,8 @@ def make_flags(script, **changes):
     shared = {"run_dir": "run", "total_timesteps": 300, "learning_starts": 200, "buffer_size": 500, "batch_size": 4}
     shared["log_frequency"] = 100
     own = {"compile": False, "num_envs": 2, "hidden_sizes": (8,), "eval_max_frames": 100, "cuda": False}
+    if hasattr(script.Args, "eval_max_frames"):
+        shared["eval_episodes"] = 1  # each one has its own emulator
     return shared | {name: value for name, value in own.items() if hasattr(script.Args, name)} | changes
 
 
@@ -58,20 +67,25 @@ def make_args(script, **changes):
 
 
 def train(script, **changes):
-    """In this process, whose other modules do not count as the run's source. Package versions are not recorded."""
-    threads, path = torch.get_num_threads(), Path(script.__file__)
-    try:
-        with patch.multiple(script, read_sources=lambda: {path.name: path.read_bytes()}, distributions=list):
-            return script.train(make_args(script, **changes))
-    finally:
-        torch.set_num_threads(threads)
+    return script.train(make_args(script, **changes))
 
 
 def load_run(script, **changes):
     """Return the agent and the replay buffer of the run in "run"."""
-    script.check(args := make_args(script, **changes))
-    with script.Run(script.Agent(args)) as run:
-        return run.agent, run.load_checkpoint(script.make_replay_buffer(args))
+    args = make_args(script, **changes)
+    script.check(args)
+    agent = script.Agent(args)
+    return agent, script.RunDirectory(args).load_checkpoint(agent)
+
+
+def make_random_replay(script, args, num_actions):
+    rng = np.random.default_rng(0)
+    replay = script.make_replay_buffer(args)
+    for step in range(20):
+        frames = rng.integers(256, size=(args.num_envs, *replay.frame_shape), dtype=np.uint8)
+        actions = rng.integers(num_actions, size=args.num_envs)
+        replay.add(frames, actions, rng.random(args.num_envs), [False] * args.num_envs, [step == 0] * args.num_envs)
+    return replay
 
 
 def import_patched_script(script, *edits, directory="edited"):
@@ -83,10 +97,23 @@ def import_patched_script(script, *edits, directory="edited"):
     path = Path(directory, Path(script.__file__).name).resolve()
     path.parent.mkdir(exist_ok=True)
     path.write_text(source, encoding="utf-8")
-    module = sys.modules["edited"] = ModuleType("edited")
+    module = sys.modules[f"{directory}_script"] = ModuleType(f"{directory}_script")
     module.__file__ = str(path)
     exec(compile(source, path, "exec"), vars(module))
     return module
+
+
+def apply_recipe(title):
+    """Return double_dqn_atari.py with the edit that docs/changing-a-script.md shows under `title`."""
+    diff = re.search(rf"### {title}\n.*?```diff\n(.*?)```", RECIPE_PAGE, re.DOTALL)[1]
+    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
+    edits = [["".join(line[1:] for line in hunk if line[0] != other) for other in "+-"] for hunk in hunks]
+    return import_patched_script(double_dqn_atari, *edits)
+
+
+def append_line(old, new):
+    """An edit for `import_patched_script`."""
+    return old, f"{old}{new}\n"
 
 
 def add_update_count_and_nan_metric(monkeypatch, script):
@@ -138,12 +165,20 @@ def read_evaluation(directory):
     return json.loads(Path(directory, "evaluation.json").read_text())
 
 
+def read_evaluations(directory):
+    return [json.loads(line) for line in Path(directory, "evaluations.jsonl").read_text().splitlines()]
+
+
 def load_tensors(directory, name="model.pt"):
     return torch.load(Path(directory, name), weights_only=True)
 
 
 def are_weights_equal(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def flatten_weights(network):
+    return torch.cat([parameter.detach().cpu().flatten() for parameter in network.parameters()])
 
 
 def read_all_files(directory):

@@ -47,7 +47,7 @@ def test_double_dqn_target(script):
 
 def test_importance_weights_scale_loss_not_priority():
     loss, gradient, _, td_errors = compute_tabular_loss(dueling, weights=(0.5, 0.0))
-    assert (loss, gradient[:2], td_errors) == (0.25, [[0, -0.5], [0, 0]], [1, 0.5])
+    assert (loss, gradient[:2], td_errors) == (0.5, [[0, -1], [0, 0]], [1, 0.5])  # the largest weight becomes 1
 
 
 def make_random_frames(args, count):
@@ -116,7 +116,7 @@ def test_target_update(script, tau, expected):
 def test_optimizer_first_step(changes, step):
     layer = torch.nn.Linear(1, 1, bias=False)
     layer.weight.data.zero_()
-    optimizer = dqn_atari.make_optimizer(layer, dqn_atari.Args(learning_rate=0.1, **changes), capturable=False)
+    optimizer = dqn_atari.make_optimizer(layer, dqn_atari.Args(learning_rate=0.1, **changes), torch.device("cpu"))
     (2 * layer.weight).sum().backward()
     optimizer.step()
     assert layer.weight.item() == pytest.approx(-0.1 * step, rel=1e-5)

@@ -7,13 +7,14 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from helpers import double_dqn_atari as script
+from helpers import read_evaluation, train
 
 from dqn_replay import ReplayBuffer
 
 
 def make_envs(num_envs=1, seed=0, max_frames=108_000, **changes):
     script.check(args := script.Args(**changes))
-    return script.AtariEnvs(args, script.make_vector_env(args, num_envs, max_frames), np.random.default_rng(seed))
+    return script.AtariEnvs(args, num_envs, np.random.default_rng(seed), max_frames=max_frames)
 
 
 def step_envs(envs, actions):
@@ -88,10 +89,11 @@ def test_action_is_kept_without_fire():
     assert envs.actions == 2
 
 
-def test_adjacent_seeds_share_no_env():
-    vector_env = Mock(num_envs=4, **{"reset.return_value": (None, {})})
+def test_adjacent_seeds_share_no_env(monkeypatch):
+    vector_env = Mock(**{"reset.return_value": (None, {})})
+    monkeypatch.setattr(script, "make_vector_env", lambda *_: vector_env)
     for seed in 1, 2:
-        script.AtariEnvs(script.Args(), vector_env, script.Agent(script.Args(seed=seed, cuda=False)).rng)
+        script.AtariEnvs(script.Args(), 4, script.Agent(script.Args(seed=seed, cuda=False)).rng)
     assert len({seed for call in vector_env.reset.call_args_list for seed in call.kwargs["seed"]}) == 8
 
 
@@ -125,3 +127,15 @@ def test_fire_action_index(changes, pressed):
     envs = make_envs(**changes)
     step_envs(envs, [2])
     assert envs.actions == pressed
+
+
+def test_game_without_noop_trains():
+    assert read_evaluation(train(script, env_id="ALE/Backgammon-v5", total_timesteps=204))["step"] == 204
+
+
+def test_zero_lives_is_not_terminal_on_ale():
+    """Q*bert shows 0 lives for some frames before its episode ends."""
+    envs = make_envs()
+    result = None, np.zeros(1), np.bool_([False]), np.bool_([False]), {"lives": np.array([0])}
+    envs.vector_env = SimpleNamespace(send=lambda _: None, recv=lambda: result)
+    assert not step_envs(envs, [0])[1]

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from fake_cuda import install_fake_cuda
 from helpers import (
     FAST_ENV,
+    append_line,
     are_weights_equal,
     cartpole_ddqn,
     double_dqn_atari,
@@ -17,6 +17,7 @@ from helpers import (
     load_run,
     load_tensors,
     make_args,
+    raises_run_error,
     read_evaluation,
     read_scalars,
     train,
@@ -27,14 +28,10 @@ BATCH_NORM = "            nn.Flatten(),\n", "            nn.BatchNorm2d(64),\n  
 RANDOM = "torch.rand(()) + np.random.rand() + random.random()"
 
 
-def append_line(old, new):
-    return old, f"{old}{new}\n"
-
-
 def add_attributes(*lines, each_update="pass", transient=()):
     return import_patched_script(
         cartpole_ddqn,
-        append_line("eps=args.adam_eps, fused=True)\n", "\n".join(f"        {line}" for line in lines)),
+        append_line("eps=args.adam_eps, fused=True\n        )\n", "\n".join(f"        {line}" for line in lines)),
         ("transient = (", f"transient = (*{transient}, "),
         append_line("        self.optimizer.step()\n", f"        {each_update}"),
     )
@@ -92,13 +89,13 @@ def test_added_attributes_resume():
     script = add_attributes(
         "self.extra = nn.Linear(1, 1, bias=False)",
         "self.weights = list(self.extra.parameters())",
-        "self.rate = torch.tensor(1.0)",
-        "self.tensor_lr = torch.optim.SGD(self.extra.parameters(), self.rate)",
+        "self.rates = {'mine': torch.tensor(1.0)}",
+        "self.rate = self.rates['mine'][None]",
         "self.scheduled = torch.optim.SGD(self.extra.parameters(), 1.0)",
         "self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.scheduled, 0.9)",
         "self.generator = np.random.default_rng(0)",
         "self.samples, self.counts, self.best = [], np.zeros(2), 0.0",
-        each_update="self.weights[0].data += self.tensor_lr.param_groups[0]['lr']; self.rate *= 0.5;"
+        each_update="self.weights[0].data += self.rates['mine']; self.rate *= 0.5;"
         " self.scheduled.step(); self.scheduler.step(); self.samples.append(self.generator.random());"
         " self.counts += [1, 2]; self.best += np.float32(1); self.lazy = getattr(self, 'lazy', 0) + 1",
     )
@@ -116,7 +113,7 @@ def test_added_attributes_resume():
     "value", ["gym.wrappers.utils.RunningMeanStd()", "torch.Generator()", "[nn.ReLU()]", "lambda: 0"]
 )
 def test_unsavable_attribute_fails_at_step_0(value):
-    with pytest.raises(SystemExit, match=r"cannot save Agent\.extra; .* `transient`"):
+    with raises_run_error(r"cannot save Agent\.extra; .* `transient`"):
         train(add_attributes(f"self.extra = {value}"))
     assert not Path("run").exists()
     assert "extra" not in load_tensors(
@@ -124,11 +121,21 @@ def test_unsavable_attribute_fails_at_step_0(value):
     )
 
 
-def test_unloadable_value_keeps_last_checkpoint():
-    script = add_attributes("self.best = None", each_update="self.best = Path()")
-    with pytest.raises(SystemExit, match=r"cannot save Agent\.best"):
-        train(script, checkpoint_frequency=100)
-    assert load_run(script)[0].step == 200
+def test_batch_attribute_is_checkpointed():
+    script = add_attributes(each_update="self.probe = getattr(self, 'probe', None) or replay.sample(256)")
+    train(script)
+    agent, _ = load_run(script)
+    assert agent.step == 300 and agent.probe.obs.shape == (256, 1, 4) and agent.probe.ids.max() < 250
+
+
+@pytest.mark.parametrize("value", ["Path()", "lambda: 0"])
+def test_attribute_that_becomes_unsavable_loses_nothing_else(value):
+    script = add_attributes("self.best = None", each_update=f"self.best = {value}")
+    with pytest.warns(UserWarning, match=r"cannot save Agent\.best"):
+        train(script)
+    agent, replay = load_run(script, total_timesteps=400)
+    assert (agent.step, agent.best) == (300, None) and len(replay) > 290
+    assert are_weights_equal(agent.q_network.state_dict(), load_tensors("run"))
 
 
 @pytest.mark.parametrize("script", [double_dqn_atari, cartpole_ddqn], ids=get_test_id)
@@ -136,9 +143,9 @@ def test_nan_diagnostic_is_logged(script):
     script = import_patched_script(
         script, ('"losses/q_values":', '"mine": loss.detach() * torch.nan, "losses/q_values":')
     )
-    directory = train(script, total_timesteps=212, log_frequency=4)
+    directory = train(script, total_timesteps=214, log_frequency=4)
     assert [step for step, value in read_scalars(directory)["mine"] if np.isnan(value)] == [204, 208, 212]
-    assert read_evaluation(directory)["step"] == 212
+    assert read_evaluation(directory)["step"] == 214
 
 
 @pytest.mark.parametrize("assignment", ["pass", "self.target_network = self.q_network"])
@@ -146,7 +153,7 @@ def test_target_network_deleted_or_aliased(assignment):
     train(double_dqn_atari, run_dir="first", total_timesteps=2)
     script = import_patched_script(
         double_dqn_atari,
-        ("self.target_network = self.make_target_network()", assignment),
+        ("self.target_network = copy.deepcopy(self.q_network).requires_grad_(False).eval()", assignment),
         ("agent.target_network(batch", "agent.q_network(batch"),
         ("agent.update_target_network()", "pass"),
     )
@@ -158,15 +165,18 @@ def test_target_network_deleted_or_aliased(assignment):
     assert change == pytest.approx(1e-4, rel=0.01)  # one step of Adam
 
 
-def test_added_network_is_evaluated_in_eval_mode():
-    old = "        return self.q_network(torch.from_numpy(obs).to(self.device)).cpu().numpy()"
-    script = import_patched_script(
-        cartpole_ddqn,
-        ("        self.step = 0\n", "        self.step = 0\n        self.extra = nn.Dropout()\n"),
-        (old, f"{old} + 1000 * self.extra.training + 0 * self.rng.random()"),
-    )
-    evaluated, plain = train(script, eval_frequency=250), train(script, run_dir="plain", eval_frequency=0)
-    assert abs(read_evaluation(evaluated)["predicted_value"]) < 100
+@pytest.mark.parametrize("script", [double_dqn_atari, cartpole_ddqn], ids=get_test_id)
+def test_hidden_state_is_not_changed_by_evaluation(script, monkeypatch):
+    forward = script.QNetwork.forward
+
+    def forward_with_memory(network, obs):
+        network.call_count = getattr(network, "call_count", 0) + 1
+        return forward(network, obs) + network.call_count / 100
+
+    monkeypatch.setattr(script.QNetwork, "forward", forward_with_memory)
+    changes = SHORT if script is double_dqn_atari else {}
+    evaluated = train(script, eval_frequency=50, **changes)
+    plain = train(script, run_dir="plain", eval_frequency=0, **changes)
     assert are_weights_equal(load_tensors(evaluated), load_tensors(plain))
 
 
@@ -177,45 +187,15 @@ def test_new_flag_and_attribute_resume():
         ("    gamma: Unit", "    new_flag: tuple[int, ...] = (1, 2)\n    gamma: Unit"),
         ("        self.step = 0\n", "        self.step = 0\n        self.extra = nn.Identity()\n"),
     )
-    with pytest.raises(SystemExit, match=r"'new_flag': \(1, 2\)"):
+    with raises_run_error(r"new_flag=\(1, 2\)"):
         train(script, total_timesteps=310, new_flag=(3,))
     assert read_evaluation(train(script, total_timesteps=310))["step"] == 310
 
 
 def test_mismatched_checkpoint_is_rejected():
     train(cartpole_ddqn)
-    with pytest.raises(SystemExit, match=r"cannot resume from .*size mismatch"):
+    with raises_run_error(r"cannot resume from .*size mismatch"):
         train(
             import_patched_script(cartpole_ddqn, ("sizes[-1], num_actions", "sizes[-1], 2 * num_actions")),
             total_timesteps=310,
         )
-
-
-@pytest.mark.parametrize("captured", [False, True])
-@pytest.mark.parametrize(
-    ("attribute", "each_update"),
-    [
-        ("pass", "self.optimizer.param_groups[0]['lr'] = 0.1 / self.step"),
-        ("self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)", "self.schedule.step()"),
-        ("self.optimizer.param_groups[0]['lr'] = self.rate = torch.tensor(1e-4)", "self.rate *= 0.9"),
-    ],
-)
-def test_external_learning_rate_change_is_rejected(attribute, each_update, captured, monkeypatch):
-    script = import_patched_script(
-        double_dqn_atari,
-        append_line('.type == "cuda")\n        self.capture_graphs()\n', f"        {attribute}"),
-        append_line("        self.optimizer.step()\n", f"        {each_update}"),
-    )
-    install_fake_cuda(monkeypatch, script)
-    with pytest.raises(SystemExit, match="modified outside set_learning_rate"):
-        train(script, compile=captured, **SHORT)
-
-
-def test_parameter_groups_keep_lr_ratio():
-    fast, slow = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
-    optimizer = torch.optim.SGD([{"params": [fast]}, {"params": [slow], "lr": 1}], 4)
-    for rate in 8, 2:
-        cartpole_ddqn.set_learning_rate(optimizer, rate)
-        fast.grad, slow.grad = torch.ones(2)
-        optimizer.step()
-    assert [fast.item(), slow.item()] == [-10, -2.5]

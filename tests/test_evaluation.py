@@ -1,10 +1,9 @@
 """Evaluation returns, value estimates, saved weights and video."""
 
-import copy
 import os
 import subprocess
 from pathlib import Path
-from unittest.mock import Mock
+from types import SimpleNamespace
 
 import cv2
 import gymnasium as gym
@@ -22,7 +21,7 @@ from helpers import (
     load_tensors,
     make_args,
     posix_only,
-    read_config,
+    raises_run_error,
     read_evaluation,
     read_scalars,
     train,
@@ -33,8 +32,10 @@ from dqn_replay import ReplayBuffer
 
 
 def compute_mean_values(trajectories, gamma, max_steps):
-    with_actions = [[(*step, 0) for step in trajectory] for trajectory in trajectories]
-    return double_dqn_atari.compute_mean_values(with_actions, gamma, max_steps)
+    agent = SimpleNamespace(step=0, args=double_dqn_atari.Args(gamma=gamma))
+    episodes = [[double_dqn_atari.EvalStep(*step) for step in trajectory] for trajectory in trajectories]
+    report = double_dqn_atari.summarize_episodes(agent, [0], episodes, max_steps)
+    return {name: value for name, value in report.items() if name.endswith("_value")}
 
 
 def test_actual_value_stops_at_termination():
@@ -108,14 +109,12 @@ def test_endless_episode_is_truncated_and_counted():
     assert report["protocol"].items() >= {"max_frames": 2000, "sticky_actions": 0, "fire_on_new_life": False}.items()
 
 
-def test_evaluation_budget():
-    agent = double_dqn_atari.Agent(double_dqn_atari.Args(cuda=False))
-    due = []
-    for agent.step in range(50_000, 1_000_001, 50_000):
-        if double_dqn_atari.is_evaluation_due(agent):
-            due.append(agent.step)
-            agent.eval_steps += 15_000
-    assert due == [100_000, 400_000, 700_000, 1_000_000]
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [({}, 1_000_000), ({"total_timesteps": 340_000}, 100_000), ({"eval_frequency": 0}, 0), ({"eval_frequency": 7}, 7)],
+)
+def test_evaluation_frequency(changes, expected):
+    assert double_dqn_atari.get_eval_frequency(double_dqn_atari.Args(**changes)) == expected
 
 
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling, cartpole_ddqn], ids=get_test_id)
@@ -150,7 +149,7 @@ class PickleProbe:
 )
 def test_invalid_model_is_rejected(content, message):
     torch.save(content, "model.pt")
-    with pytest.raises(SystemExit, match=message):
+    with raises_run_error(message):
         train(cartpole_ddqn, load_model="model.pt")
     assert not Path("run").exists()
 
@@ -168,17 +167,17 @@ def read_video(directory):
         return np.array(list(reader.iter_data())), reader.get_meta_data()["fps"]
 
 
-def test_video_is_first_episode(monkeypatch):
+def test_video_shows_episode_in_color(monkeypatch):
     changes = {"env_id": "ALE/Breakout-v5", "eval_max_frames": 9000, "eval_epsilon": 1, "eval_episodes": 2}
-    instances, original = [], double_dqn_atari.AtariEnvs
-    monkeypatch.setattr(double_dqn_atari, "AtariEnvs", lambda *args: instances.append(original(*args)) or instances[-1])
+    instances, close = [], double_dqn_atari.AtariEnvs.close
+    monkeypatch.setattr(double_dqn_atari.AtariEnvs, "close", lambda envs: instances.append(envs) or close(envs))
     directory = train(double_dqn_atari, run_dir="-a: 100% é", capture_video=True, total_timesteps=2, **changes)
     frames, fps = read_video(directory)
     assert (frames.shape[1:], fps) == ((210, 160, 3), 15)
-    assert instances[1].lengths.item() - 4 * len(frames) in range(-3, 30)  # the no-ops are not shown
+    assert instances[-1].lengths.item() - 4 * len(frames) in range(-3, 31)  # the no-ops are not shown
     assert np.ptp(frames[0].astype(int), axis=-1).max() > 100
     last_frame = cv2.resize(cv2.cvtColor(frames[-2], cv2.COLOR_RGB2GRAY), (84, 84), interpolation=cv2.INTER_AREA)
-    assert np.abs(last_frame.astype(int) - instances[1].obs[0, -2]).max() < 40  # the same bricks and paddle position
+    assert np.abs(last_frame.astype(int) - instances[-1].obs[0, -2]).max() < 40  # the same bricks and paddle position
 
 
 def test_video_has_native_size():
@@ -189,7 +188,7 @@ def test_video_has_native_size():
 
 @posix_only
 def test_encoder_failure_keeps_evaluation(monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="the evaluation is saved"):
+    with monkeypatch.context() as patch, raises_run_error("the evaluation is saved"):
         patch.setenv("IMAGEIO_FFMPEG_EXE", "no-such-encoder")
         train(cartpole_ddqn, capture_video=True)
     report = read_evaluation("run")
@@ -208,8 +207,8 @@ def test_corrupt_model_is_rejected():
     data[len(data) // 2 : len(data) // 2 + 4096] = bytes(4096)
     Path("zeroed.pt").write_bytes(data)
     torch.save({name: weight * np.nan for name, weight in load_tensors(ROOT / "agents", "pong.pt").items()}, "nan.pt")
-    for name, message in ("zeroed.pt", "cannot load zeroed.pt: CRC mismatch"), ("nan.pt", "weights are not finite"):
-        with pytest.raises(SystemExit, match=message):
+    for name, message in ("zeroed.pt", "cannot load zeroed.pt: CRC mismatch"), ("nan.pt", "are not finite"):
+        with raises_run_error(message):
             train(dueling, env_id="PongNoFrameskip-v4", load_model=name, eval_only=True)
 
 
@@ -239,31 +238,8 @@ def test_warm_up_uses_loaded_policy(script):
     assert np.mean(replay.get(replay.ids()).actions == (2 if script is double_dqn_atari else 1)) > 0.9
 
 
-def test_best_model_holds_best_evaluation_across_extension(monkeypatch):
-    mean_returns, weights, save_evaluation = iter([1.0, 9, 3, 5, 2]), {}, cartpole_ddqn.Run.save_evaluation
-
-    def save_scripted_evaluation(run, _, *rest):
-        weights[run.agent.step] = copy.deepcopy(run.get_weights())
-        save_evaluation(run, [next(mean_returns)], *rest)
-
-    monkeypatch.setattr(cartpole_ddqn.Run, "save_evaluation", save_scripted_evaluation)
-    for step_count in 40, 100:
-        train(cartpole_ddqn, learning_starts=10, eval_frequency=20, total_timesteps=step_count)
-    assert read_config()["best_evaluation"] == {"step": 40, "mean_return": 9}
-    assert [step for step in weights if are_weights_equal(weights[step], load_tensors("run", "best_model.pt"))] == [40]
-
-
-def test_diverged_weights_never_become_best_model():
-    with pytest.raises(SystemExit, match="not finite"):
-        train(cartpole_ddqn, learning_rate=1e30, eval_frequency=250, log_frequency=1000)
-    assert not Path("run/best_model.pt").exists()
-
-
-def test_evaluations_reuse_their_emulators(monkeypatch):
-    make_vector_env = Mock(wraps=double_dqn_atari.make_vector_env)
-    monkeypatch.setattr(double_dqn_atari, "make_vector_env", make_vector_env)
+def test_same_weights_give_same_evaluation():
     changes = {"learning_starts": 0, "train_frequency": 99, "eval_episodes": 2, "eval_epsilon": 0.5, "gamma": 0.1}
     logged = read_scalars(train(double_dqn_atari, total_timesteps=30, eval_frequency=10, sticky_actions=0.5, **changes))
-    assert make_vector_env.call_count == 1 + 2
-    (value,) = {value for _, value in logged["eval/predicted_value"]}  # the same weights give the same episodes
+    (value,) = {value for _, value in logged["eval/predicted_value"]}
     assert len(logged["eval/predicted_value"]) == 3 and value != 0

@@ -15,6 +15,7 @@ from helpers import (
     load_tensors,
     read_all_files,
     read_evaluation,
+    read_evaluations,
     train,
 )
 
@@ -48,29 +49,27 @@ class FaultInjector:
         self.flags = {"total_timesteps": 50, "eval_episodes": 2}
         self.trained = []  # the edit behind each step that a checkpoint has held
         self.weights = None  # at the last of those
-        self.produced = set()  # contents of the final evaluations and the script copies
+        self.produced = set()  # contents of the script copies
+        self.evaluations = []  # the final ones
         self.deleted = set()
         self.is_consistent = True  # no kill can have come between a checkpoint and its config
 
     def start(self, stop_at=None, kill_at_write=math.inf, **changes):
         script = self.scripts[self.edit]
-        select_action, write_atomically, write_indices = (
-            script.Agent.select_action,
-            script.Run.write_atomically,
-            count(),
-        )
+        select_action, write, write_indices = script.Agent.select_action, script.RunDirectory.write, count()
 
         def select_action_or_stop(agent, obs):
             if agent.step + 1 == stop_at:
                 signal.raise_signal(signal.SIGTERM)
             return select_action(agent, obs)
 
-        def write_or_kill(run, name, content):
+        def write_or_kill(directory, name, content):
             if next(write_indices) >= kill_at_write:
                 raise Killed
-            write_atomically(run, name, content)
+            write(directory, name, content)
             self.deleted.discard(name)
             if name == "checkpoint.pt":
+                content = script.load_torch_data(content)
                 self.trained += [self.edit] * (content["step"] - len(self.trained))
                 assert content["step"] == len(self.trained), "the step decreased"
                 self.weights = {name: tensor.clone() for name, tensor in content["q_network"].items()}
@@ -79,11 +78,14 @@ class FaultInjector:
         with self.monkeypatch.context() as patch, suppress(Killed):
             patch.setitem(script.sys.modules, script.__name__, script)
             patch.setattr(script.Agent, "select_action", select_action_or_stop)
-            patch.setattr(script.Run, "write_atomically", write_or_kill)
+            patch.setattr(script.RunDirectory, "write", write_or_kill)
             try:
                 train(script, **FLAGS | self.flags | changes)
             except SystemExit as outcome:
-                return "stopped" if outcome.code == 128 + signal.SIGTERM else outcome.code
+                assert outcome.code == 128 + signal.SIGTERM
+                return "stopped"
+            except script.RunError as error:
+                return str(error)
             return "finished"
         return "killed"
 
@@ -91,6 +93,7 @@ class FaultInjector:
         before = read_all_files(RUN)
         is_missing_files = not {"checkpoint.pt", f"checkpoint-{len(self.trained)}.replay"} <= before.keys()
         must_reject = is_missing_files and 0 < len(self.trained) < self.flags["total_timesteps"]
+        must_reject |= "checkpoint.pt" in self.deleted
         outcome = self.start(**interruption)
         if must_reject:
             assert "cannot resume" in outcome and read_all_files(RUN) == before
@@ -101,8 +104,8 @@ class FaultInjector:
             log = read_run(RUN)
             assert log.finished and log.steps == len(self.trained) >= self.flags["total_timesteps"]
             assert len(read_evaluation(RUN)["returns"]) == self.flags["eval_episodes"]
-            assert are_weights_equal(load_tensors(RUN), self.weights)
-            self.produced.add((RUN / "evaluation.json").read_bytes())
+            assert "model.pt" in self.deleted or are_weights_equal(load_tensors(RUN), self.weights)
+            self.evaluations.append(read_evaluation(RUN))
         if not must_reject:
             self.is_consistent = outcome != "killed"
 
@@ -131,7 +134,7 @@ class FaultInjector:
     def change_hyperparameter(self):
         if (RUN / "config.json").exists():
             before = read_all_files(RUN)
-            assert "'gamma': 0.99" in self.start(gamma=0.5) and read_all_files(RUN) == before
+            assert "gamma=0.99" in self.start(gamma=0.5) and read_all_files(RUN) == before
 
     def delete_file(self):
         redundant_file = "model.pt" if (RUN / "checkpoint.pt").exists() else "evaluation.json"
@@ -145,6 +148,7 @@ class FaultInjector:
 
     def check(self):
         assert self.produced <= set(read_all_files(RUN).values())
+        assert all(report in read_evaluations(RUN) for report in self.evaluations)
         if self.trained and "checkpoint.pt" not in self.deleted:
             assert are_weights_equal(load_tensors(RUN, "checkpoint.pt")["q_network"], self.weights)
         if not (self.trained and self.is_consistent):

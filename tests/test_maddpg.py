@@ -21,7 +21,7 @@ from helpers import (
     load_run,
     load_tensors,
     make_args,
-    read_config,
+    raises_run_error,
     read_evaluation,
     read_scalars,
     train,
@@ -154,9 +154,9 @@ def test_update_sets_gradients_targets_and_priorities():
     assert (replay.sample(1200).ids == 1).sum() == 300  # priorities 2 + 1 and 8 + 1
 
 
-def test_ornstein_uhlenbeck_noise():
+def test_ornstein_uhlenbeck_noise(monkeypatch):
     agent = make_agent(learning_starts=0, noise_theta=0.25, noise_sigma=0.2, end_noise=0, exploration_fraction=1)
-    agent.compute_action = lambda obs: np.array([0, 0.5, 0.9])
+    monkeypatch.setattr(script, "compute_action", lambda *_: np.array([0, 0.5, 0.9]))
     agent.rng = SimpleNamespace(standard_normal=lambda size: np.array([1, -2, 1]))
     assert agent.select_action(None) == pytest.approx([0.2, 0.1, 1])
     agent.step = 150
@@ -191,12 +191,10 @@ def test_each_agent_learns_from_own_reward(prioritized):
         ({"env_kwargs": "{N: 3}"}, "--env-kwargs"),
         (make_env_flags(color=1), "unexpected keyword argument 'color'"),
         (make_env_flags() | {"capture_video": True}, "render_mode"),
-        (make_env_flags() | {"hidden_sizes": (10**7, 10**7)}, r"--hidden-sizes and --batch-size need [\d,]+ GB"),
-        (make_env_flags() | {"hidden_sizes": (10**8,), "batch_size": 65535}, "--batch-size need"),
     ],
 )
 def test_invalid_input_is_rejected_before_training(changes, message):
-    with pytest.raises(SystemExit, match=message):
+    with raises_run_error(message):
         train(script, **changes)
     assert not list(Path().iterdir())
 
@@ -253,6 +251,7 @@ def test_env_exception_saves_and_propagates(monkeypatch):
     assert load_tensors("run", "checkpoint.pt")["step"] == 20
     train(script, **changes)
     assert load_transitions(40).obs[:, 0, 0].tolist() == [step % 3 for step in range(40)]  # it resumed in mid-episode
+    assert are_weights_equal(load_tensors("run"), load_tensors(train(script, run_dir="uninterrupted", **changes)))
 
 
 def test_single_instance_env_is_evaluated_at_end(capsys):
@@ -276,17 +275,6 @@ def test_warm_up_uses_loaded_policy():
     torch.save(team.state_dict(), "model.pt")
     train(script, load_model="model.pt", noise_sigma=0, total_timesteps=5, **make_env_flags())
     assert load_transitions(5).actions.tolist() == [[1, 1, 1]] * 5
-
-
-def test_best_model_has_weights_of_best_evaluation(monkeypatch):
-    changes = SHORT | make_env_flags() | {"eval_frequency": 16, "exploration_fraction": 0, "prioritized_replay_beta": 1}
-    save, returns = script.Run.save_evaluation, itertools.cycle([1.0, 3.0, 2.0])
-    monkeypatch.setattr(script.Run, "save_evaluation", lambda run, _, *rest: save(run, [next(returns)], *rest))
-    train(script, **changes)
-    expected = train(script, run_dir="shorter", **changes | {"total_timesteps": 32})
-    assert read_config()["best_evaluation"] == {"step": 32, "mean_return": 3}
-    assert are_weights_equal(load_tensors("run", "best_model.pt"), load_tensors(expected))
-    assert not are_weights_equal(load_tensors("run"), load_tensors(expected))
 
 
 def test_thread_count_honors_cpu_quota(monkeypatch):

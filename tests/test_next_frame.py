@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import import_patched_script, posix_only, read_evaluation, read_scalars
+from helpers import import_patched_script, posix_only, raises_run_error, read_evaluation, read_scalars
 from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
@@ -101,12 +101,11 @@ def test_run_learns_and_writes_images():
     [
         ({"run_dir": "."}, r"already contains model\.pt"),
         ({"run_dir": "model.pt"}, r"cannot write to model\.pt"),
-        ({"batch_size": 10**9}, "--batch-size needs 1,500,000 GB"),
     ],
 )
 def test_invalid_input_is_rejected_before_training(changes, message):
     Path("model.pt").write_text("weights")
-    with pytest.raises(SystemExit, match=message):
+    with raises_run_error(message):
         script.train(script.Args(**changes))
     assert os.listdir() == ["model.pt"] and Path("model.pt").read_text() == "weights"
 
@@ -121,7 +120,7 @@ def test_thread_count_follows_quota_and_free_cores(monkeypatch):
     monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [SimpleNamespace(user=clock.busy, system=0)] * 4)
     module = import_patched_script(script)
     module.time = SimpleNamespace(monotonic=lambda: clock.now, process_time=lambda: 0)
-    limiter = module.ThreadLimiter()
+    limiter = module.ThreadLimiter(torch.device("cpu"))
     for clock.now, clock.busy in (0, 0), (2, 1), (4, 3), (6, 3):
-        limiter.update_thread_count()
+        limiter.update()
     assert thread_counts == [3, 2, 1, 3]

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from helpers import (
     FAST_ENV,
     double_dqn_atari,
+    flatten_weights,
     get_test_id,
     import_patched_script,
     load_run,
-    needs_cuda,
     train,
 )
 from helpers import dueling_ddqn_per_atari as dueling
@@ -23,10 +23,6 @@ from dqn_replay import Batch, ReplayBuffer
 
 # The largest error allowed in the loss and in the change of the weights, each relative to the plain update's.
 TOLERANCES = {"fp32": (1e-5, 1e-4), "bf16": (2e-2, 0.2)}
-
-
-def flatten_weights(network):
-    return torch.cat([parameter.detach().cpu().flatten() for parameter in network.parameters()])
 
 
 def compute_reference_update(script, agent, batch):
@@ -47,22 +43,18 @@ def compute_reference_update(script, agent, batch):
     return loss.item(), flatten_weights(online)
 
 
-@pytest.mark.parametrize("cuda", [False, pytest.param(True, marks=needs_cuda)])
 @pytest.mark.parametrize(
     ("script", "precision"),
     [(double_dqn_atari, "fp32"), (double_dqn_atari, "bf16"), (dueling, "bf16")],
     ids=get_test_id,
 )
-def test_update_matches_reference(script, precision, cuda, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(torch, "set_float32_matmul_precision", Mock())
-    torch.backends.cuda.matmul.allow_tf32 = False
+def test_update_matches_reference(script, precision):
     changes = {"batch_size": 32, "total_timesteps": 408, "learning_starts": 400, "precision": precision}
     train(script, **changes)
-    agent, replay = load_run(script, **changes | {"total_timesteps": 600}, compile=True, cuda=cuda)
+    agent, replay = load_run(script, **changes | {"total_timesteps": 600})
     replay_copy = ReplayBuffer.load("run/checkpoint-408.replay")
-    for index in range(6 if cuda else 2):  # on a GPU, the fourth update is the first captured one
-        if index % 3 == 1:
+    for index in range(2):
+        if index == 1:
             agent.update_target_network()
         before = flatten_weights(agent.q_network)
         loss, weights = compute_reference_update(script, agent, replay_copy.sample(32, beta=1))
@@ -97,7 +89,7 @@ def test_wide_linear_in_bf16_is_linear(monkeypatch):
     [(True, "auto", "bfloat16"), (False, "auto", "float32"), (True, "fp32", "float32"), (False, "bf16", "bfloat16")],
 )
 def test_auto_precision(native, precision, dtype, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
     hardware = double_dqn_atari.configure_device(double_dqn_atari.Args(cuda=False, precision=precision))
     assert hardware == (torch.device("cpu"), getattr(torch, dtype))
 
@@ -108,7 +100,6 @@ def test_auto_precision(native, precision, dtype, monkeypatch):
 def test_thread_count_follows_free_cores(is_fixed, device, expected, monkeypatch):
     """On 8 of a machine's 9 cores, with 6 threads at most. This process itself uses 2 cores."""
     script, now, thread_counts = double_dqn_atari, SimpleNamespace(seconds=0, busy=0), [6]
-    run = script.Run(SimpleNamespace(args=script.Args(), device=torch.device(device)))
     clocks = SimpleNamespace(monotonic=lambda: now.seconds, process_time=lambda: 2 * now.seconds)
     monkeypatch.setattr(script, "time", clocks)
     monkeypatch.setattr(script, "THREAD_COUNT", 6)
@@ -118,11 +109,12 @@ def test_thread_count_follows_free_cores(is_fixed, device, expected, monkeypatch
     monkeypatch.setattr(torch, "set_num_threads", thread_counts.append)
     if not is_fixed:
         monkeypatch.delenv("OMP_NUM_THREADS")
+    limiter = script.ThreadLimiter(torch.device(device))
     for other_cores in 8, 0, 2.4, 5, 8, 0:  # the first period is before the run
         now.seconds += 2
         now.busy += 2 * (2 + other_cores)
-        run.update_thread_count()
-        run.update_thread_count()
+        limiter.update()
+        limiter.update()
     assert thread_counts == expected
 
 

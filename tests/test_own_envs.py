@@ -10,16 +10,19 @@ import numpy as np
 import pytest
 import torch
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete, Sequence, Tuple
 from helpers import (
     ATARI,
     DOOM,
+    are_weights_equal,
     build_command,
     cartpole_ddqn,
     get_test_id,
     import_patched_script,
     load_tensors,
     posix_only,
+    raises_run_error,
     read_config,
     read_evaluation,
     read_python_blocks,
@@ -172,7 +175,7 @@ def test_nested_observations_are_concatenated(register_env):
 
 
 def test_variable_size_observations_are_rejected(register_env):
-    with pytest.raises(SystemExit, match="observation_space must have a fixed size"):
+    with raises_run_error("observation_space must have a fixed size"):
         train(cartpole_ddqn, env_id=register_env(make_constant_env(Sequence(Discrete(2)), ())))
 
 
@@ -208,7 +211,7 @@ def test_alpha_channel_is_ignored():
     "image", [{"shape": (9, 9, 2)}, {"shape": (4, 9, 9)}, {"shape": (9, 9, 6), "high": 1, "dtype": float}]
 )
 def test_ambiguous_channels_are_rejected(image, register_env):
-    with pytest.raises(SystemExit, match="channels must be grayscale, RGB"):
+    with raises_run_error("channels must be grayscale, RGB"):
         train(script, env_id=register_env(CounterImageEnv, **image))
 
 
@@ -221,7 +224,7 @@ def test_clip_rewards_flag_and_stored_runs(register_env):
     assert read_rewards(30, clip_rewards=True) == {1}
     del (config := read_config())["args"]["clip_rewards"]  # as 0.2.0 wrote it
     Path("run/config.json").write_text(json.dumps(config))
-    with pytest.raises(SystemExit, match="'clip_rewards': True"):
+    with raises_run_error("clip_rewards=True"):
         read_rewards(60, clip_rewards=False)
     assert read_rewards(60) == {1}
 
@@ -309,3 +312,78 @@ def test_resume_starts_new_episode_if_env_ignores_seed(length_after_resume, has_
     replay = ReplayBuffer.load(train(cartpole_ddqn, total_timesteps=20, **changes) / "checkpoint-20.replay")
     batch = replay.get(replay.ids())
     assert (batch.next_obs - batch.obs)[:, 0].tolist() == [[0, 1]] * 20
+
+
+@pytest.mark.parametrize("method", ["step", "reset"])
+def test_resume_after_env_exception_is_exact(method, monkeypatch):
+    expected = load_tensors(train(cartpole_ddqn, run_dir="uninterrupted", eval_frequency=0))
+    original, call_indices = getattr(CartPoleEnv, method), count()
+
+    def fail_once(*args, **options):
+        if next(call_indices) == (250 if method == "step" else 9):
+            raise BrokenPipeError
+        return original(*args, **options)
+
+    monkeypatch.setattr(CartPoleEnv, method, fail_once)
+    with pytest.raises(BrokenPipeError):
+        train(cartpole_ddqn, eval_frequency=0)
+    assert 0 < load_tensors("run", "checkpoint.pt")["step"] < 300
+    assert are_weights_equal(load_tensors(train(cartpole_ddqn, eval_frequency=0)), expected)
+
+
+@pytest.mark.parametrize("script", [script, cartpole_ddqn], ids=get_test_id)
+def test_exception_without_text_is_named(script, register_env):
+    def make_broken_env():
+        raise NotImplementedError
+
+    with raises_run_error(r"--env-id .*: NotImplementedError\(\)$"):
+        train(script, env_id=register_env(make_broken_env))
+
+
+@pytest.mark.parametrize("script", [script, cartpole_ddqn], ids=get_test_id)
+def test_env_that_does_not_render_is_rejected_before_training(script, register_env, monkeypatch):
+    monkeypatch.setattr(CounterImageEnv, "render", lambda env: None)
+    with raises_run_error("--capture-video requires render_mode"):
+        train(script, env_id=register_env(CounterImageEnv), capture_video=True)
+    assert not Path("run").exists()
+
+
+def test_symbolic_grid_is_rejected(register_env):
+    grid = np.full((7, 7, 3), [2, 5, 0], np.uint8)  # MiniGrid's (object, color, state) of a wall
+    with raises_run_error(r"cartpole_ddqn\.py, .* RGBImgPartialObsWrapper"):
+        train(script, env_id=register_env(make_constant_env(Box(0, 255, grid.shape, np.uint8), grid)))
+
+
+class LivesEnv(CounterImageEnv):
+    def __init__(self, lives):
+        super().__init__()
+        self.lives = lives
+
+    def reset(self, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"lives": self.lives[0]}
+
+    def step(self, action):
+        image, *_ = super().step(2)
+        return image, 0, False, False, {"lives": self.lives[self.time - 1]}
+
+
+@pytest.mark.parametrize(
+    ("lives", "expected"), [((2, 1, 1, 0, 0), [True, False, True, False]), ((2, None, 2, 1), [False, False, True])]
+)
+def test_every_lost_life_is_terminal(lives, expected, register_env):
+    envs = script.AtariEnvs(script.Args(env_id=register_env(LivesEnv, lives=lives)), 1, np.random.default_rng(0))
+    terminated = []
+    for _ in expected:
+        envs.send(np.zeros(1, int))
+        envs.recv()
+        terminated.append(envs.terminated.item())
+    assert terminated == expected
+
+
+def test_unbatchable_info_of_wrapper_is_ignored(register_env, monkeypatch):
+    class RaggedInfoWrapper(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"objects": np.zeros(self.np_random.integers(9))}
+
+    monkeypatch.setattr(script, "WRAPPERS", [RaggedInfoWrapper])
+    assert read_evaluation(train(script, env_id=register_env(CounterImageEnv), **SHORT))["step"] == 60

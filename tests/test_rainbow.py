@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from fake_cuda import install_fake_cuda
-from helpers import FAST_ENV, load_run, load_tensors, make_args, read_evaluation, train
+from helpers import FAST_ENV, load_run, load_tensors, make_args, raises_run_error, read_evaluation, read_scalars, train
 
 from dqn_extras import rainbow_atari as rainbow
 from dqn_replay import Batch, ReplayBuffer
@@ -101,13 +101,11 @@ def test_evaluation_has_no_noise():
 
 def test_noise_resumes(monkeypatch):
     obs, next_values = torch.zeros(1, 4, 42, 42, dtype=torch.uint8), []
-    monkeypatch.setattr(
-        rainbow, "evaluate_policy", lambda agent, *_, **__: next_values.append(agent.compute_q_values(obs))
-    )
+    monkeypatch.setattr(rainbow, "evaluate_policy", lambda agent, *_, **__: next_values.append(agent.acting_graph(obs)))
     train(rainbow, **SMALL)
     agent, _ = load_run(rainbow, **SMALL)
-    assert torch.equal(agent.compute_q_values(obs), next_values[0]) and not torch.equal(
-        agent.compute_q_values(obs), next_values[0]
+    assert torch.equal(agent.acting_graph(obs), next_values[0]) and not torch.equal(
+        agent.acting_graph(obs), next_values[0]
     )
 
 
@@ -131,9 +129,15 @@ def test_network_sizes(network, convolutions, features, width):
 
 
 def test_epsilon_and_learning_rate_schedules():
-    args = rainbow.Args(noisy_std=0, exploration_fraction=1, end_e=0, learning_rate=8, end_lr_fraction=0.5)
-    agent = SimpleNamespace(args=args, step=25, schedule_steps=100)
-    assert (rainbow.Agent.get_epsilon(agent), rainbow.Agent.get_learning_rate(agent, 25)) == (0.75, 7)
+    changes = {"noisy_std": 0, "exploration_fraction": 1, "end_e": 0, "learning_rate": 8e-4, "end_lr_fraction": 0.5}
+    changes |= {"learning_starts": 8, "total_timesteps": 64, "log_frequency": 16}
+    logged = read_scalars(train(rainbow, **SMALL | changes))
+    assert [value for _, value in logged["charts/epsilon"]] == [0.75, 0.5, 0.25]
+    assert [value for _, value in logged["charts/learning_rate"]] == pytest.approx([7e-4, 6e-4, 5e-4])
+
+    with raises_run_error("learning rate decays to 0 at step 2"):
+        for step_count in 2, 4:
+            train(rainbow, run_dir="zero", **SMALL | {"end_lr_fraction": 0, "total_timesteps": step_count})
 
 
 def test_atari_100k_update_is_capturable(monkeypatch):
@@ -159,26 +163,25 @@ def test_motion_layer():
 
 def test_motion_model_mismatch_is_rejected():
     train(rainbow, motion=True, **SMALL)
-    with pytest.raises(SystemExit, match=r"Unexpected key.*mix"):
+    with raises_run_error(r"Unexpected key.*mix"):
         train(rainbow, run_dir="plain", load_model="run/model.pt", eval_only=True, **SMALL)
 
 
 def test_weight_decay():
     layer = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.constant_(layer.weight, 8)
-    optimizer = rainbow.make_optimizer(layer, rainbow.Args(learning_rate=2, weight_decay=0.25), capturable=False)
-    rainbow.set_learning_rate(optimizer, 0.5)
+    optimizer = rainbow.make_optimizer(layer, rainbow.Args(learning_rate=0.5, weight_decay=0.25), torch.device("cpu"))
     layer.weight.grad = torch.zeros(1, 1)
     optimizer.step()
     assert layer.weight.item() == 7
 
 
 def test_rmsprop_rejects_weight_decay():
-    with pytest.raises(SystemExit, match="--weight-decay requires --optimizer adam"):
+    with raises_run_error("--weight-decay requires --optimizer adam"):
         train(rainbow, optimizer="rmsprop", weight_decay=0.1)
 
 
 def test_model_with_other_support_is_rejected():
     train(rainbow, network="small", total_timesteps=2, v_max=20)
-    with pytest.raises(SystemExit, match=r"its --v-min and --v-max are \[-10.0, 20.0\]"):
+    with raises_run_error(r"its --v-min and --v-max are \[-10.0, 20.0\]"):
         train(rainbow, network="small", run_dir="next", load_model="run/model.pt")

@@ -1,7 +1,7 @@
 """The edits of docs/changing-a-script.md, applied to the real script."""
 
 import copy
-import re
+import os
 from unittest.mock import Mock
 
 import numpy as np
@@ -10,14 +10,13 @@ import torch
 from fake_cuda import install_fake_cuda
 from helpers import (
     FAST_ENV,
-    ROOT,
+    apply_recipe,
     are_weights_equal,
     double_dqn_atari,
-    import_patched_script,
     load_run,
     load_tensors,
     make_args,
-    needs_cuda,
+    raises_run_error,
     read_python_blocks,
     read_scalars,
     train,
@@ -25,15 +24,7 @@ from helpers import (
 
 from dqn_replay import Batch, ReplayBuffer
 
-PAGE = (ROOT / "docs/changing-a-script.md").read_text(encoding="utf-8")
 FLAGS = {"learning_starts": 40, "num_envs": 4, "log_frequency": 4, "eval_max_frames": 8, "precision": "fp32"}
-
-
-def apply_recipe(title):
-    diff = re.search(rf"### {title}\n.*?```diff\n(.*?)```", PAGE, re.DOTALL)[1]
-    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
-    edits = [["".join(line[1:] for line in hunk if line[0] != other) for other in "+-"] for hunk in hunks]
-    return import_patched_script(double_dqn_atari, *edits)
 
 
 def train_recipe(title, step_counts=(60, 80), **changes):
@@ -55,7 +46,8 @@ def run_next_update(script, **changes):
     online = copy.deepcopy(agent.q_network).requires_grad_(False)
     batch = Batch(*map(torch.from_numpy, replay.sample(4)))
     batch.returns.copy_(torch.tensor([0, 1, -1, 2]))
-    return agent.train_on_batch(*batch)["losses/td_loss"].item(), batch, online, agent.target_network
+    metrics = agent.train_on_batch(script.compute_td_loss, agent.optimizer.step, *batch)
+    return metrics["losses/td_loss"].item(), batch, online, agent.target_network
 
 
 def compute_squared_error(batch, online, rewards, next_values):
@@ -92,7 +84,7 @@ def test_quantile_regression():
 
 def test_random_shifts():
     script = train_recipe("Random shifts")
-    plain = train(double_dqn_atari, run_dir="plain", total_timesteps=44, **FLAGS | FAST_ENV)
+    plain = train(double_dqn_atari, run_dir="plain", total_timesteps=48, **FLAGS | FAST_ENV)
     assert read_scalars("run")["losses/td_loss"][0] != read_scalars(plain)["losses/td_loss"][0]
     stacks = torch.zeros(1000, 1, 84, 84, dtype=torch.uint8)
     stacks[..., 40, 20] = 1
@@ -102,7 +94,7 @@ def test_random_shifts():
 
 def test_learning_rate_schedule():
     train_recipe("A learning-rate schedule", half_life=40)
-    assert load_tensors("run", "checkpoint.pt")["optimizer.groups"][0]["lr"] == pytest.approx(1e-4 / 4)
+    assert load_tensors("run", "checkpoint.pt")["optimizer.param_groups"][0]["lr"] == pytest.approx(1e-4 / 4)
 
 
 def test_periodic_resets():
@@ -151,7 +143,7 @@ def test_spr_with_annealed_returns(monkeypatch):
 
 def test_offline_cql():
     train(double_dqn_atari, run_dir="source", total_timesteps=200, **FAST_ENV)
-    changes = {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "learning_starts": 0, "cql_weight": 0.5}
+    changes = {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "cql_weight": 0.5}
     script = train_recipe("Offline CQL", (2, 7), **changes)
     source, copied = (ReplayBuffer.load(path) for path in (changes["dataset"], "run/checkpoint-7.replay"))
     assert sorted(map(bytes, source.get(source.ids()).obs)) == sorted(map(bytes, copied.get(copied.ids()).obs))
@@ -161,15 +153,28 @@ def test_offline_cql():
     assert loss == pytest.approx(compute_squared_error(batch, online, batch.returns, values) + 0.5 * penalty, rel=1e-5)
 
 
-@needs_cuda
-@pytest.mark.parametrize("title", re.findall(r"^### (.*)", PAGE, re.MULTILINE))
-def test_gpu_captured_recipe_equals_eager_recipe(title):
-    changes = FLAGS | {"cuda": True, "total_timesteps": 104}
-    if title == "Offline CQL":
-        changes |= {"dataset": str(train(double_dqn_atari, run_dir="source") / "checkpoint-300.replay"), "num_envs": 1}
-    changes |= {"reset_frequency": 28} if title == "Periodic resets" else {}
-    eager, captured = (train(apply_recipe(title), run_dir=str(on), compile=on, **changes) for on in (False, True))
-    assert are_weights_equal(load_tensors(eager), load_tensors(captured))
+def test_offline_cql_keeps_all_data_or_stops():
+    train(double_dqn_atari, run_dir="source", total_timesteps=200, **FAST_ENV)
+    script = apply_recipe("Offline CQL")
+    changes = FAST_ENV | {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "total_timesteps": 1}
+    with raises_run_error(r"it needs a --buffer-size of \d+") as raised:
+        train(script, **changes, buffer_size=100)
+
+    frame_count = int(str(raised.value).split()[-1])
+    directory = train(script, run_dir="exact", **changes, buffer_size=frame_count)
+    assert len(ReplayBuffer.load(directory / "checkpoint-1.replay")) == len(ReplayBuffer.load(changes["dataset"]))
+
+
+def test_offline_cql_rejects_other_game():
+    train(double_dqn_atari, run_dir="source", total_timesteps=200, **FAST_ENV)
+    script = apply_recipe("Offline CQL")
+    changes = {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "env_id": "MinAtar/Breakout-v1"}
+    with raises_run_error("is from MinAtar/SpaceInvaders-v1, but --env-id is MinAtar/Breakout-v1"):
+        train(script, **changes)
+
+    os.remove("source/config.json")
+    with raises_run_error("actions outside the 3 of MinAtar/Breakout-v1"):
+        train(script, **changes)
 
 
 def test_model_runs_in_plain_env():

@@ -12,6 +12,7 @@ import time
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -22,14 +23,16 @@ from helpers import (
     cartpole_ddqn,
     double_dqn_atari,
     get_test_id,
+    load_run,
     load_tensors,
-    make_args,
     posix_only,
+    raises_run_error,
     read_all_files,
     read_config,
     read_evaluation,
     read_scalars,
     run_command,
+    select_fast_env,
     train,
     wait_until,
 )
@@ -63,42 +66,40 @@ def test_checkpoint_round_trip(script):
     directory = train(script, **changes)
     saved = read_all_files(directory)
     before = load_tensors(directory, "checkpoint.pt")
-    script.check(args := make_args(script, total_timesteps=900, **changes))
-    with script.Run(agent := script.Agent(args)) as run:
-        initial_rng_state = agent.rng.bit_generator.state
-        replay = run.load_checkpoint(script.make_replay_buffer(args))
-        assert (agent.step, agent.schedule_steps) == (300, 300) and agent.rng.bit_generator.state != initial_rng_state
-        assert not are_weights_equal(agent.q_network.state_dict(), agent.target_network.state_dict())
-        assert [state["step"] for state in agent.optimizer.state.values()] == [25] * len(load_tensors(directory))
-        run.start()
-        script.set_learning_rate(agent.optimizer, args.learning_rate)
-        run.save_checkpoint(replay)
+    agent, replay = load_run(script, total_timesteps=900, **changes)
+    assert (agent.step, agent.schedule_steps) == (300, 300)
+    assert agent.rng.bit_generator.state != np.random.default_rng(1).bit_generator.state
+    assert not are_weights_equal(agent.q_network.state_dict(), agent.target_network.state_dict())
+    assert [state["step"] for state in agent.optimizer.state.values()] == [25] * len(load_tensors(directory))
+
+    script.RunDirectory(agent.args).save_checkpoint(agent, replay)
     after = load_tensors(directory, "checkpoint.pt")
-    for state in before, after:
-        del state["optimizer.groups"][0]["lr_version"]  # counted from the start of the process
-    for name in "rng", "python_rng", "numpy_rng", "optimizer.groups":
+    for name in "rng", "python_rng", "numpy_rng", "optimizer.param_groups":
         assert after.pop(name) == before.pop(name)
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert read_all_files(directory)["checkpoint-300.replay"] == saved["checkpoint-300.replay"]
 
 
 @pytest.mark.parametrize("script", [dueling, cartpole_ddqn], ids=get_test_id)
-def test_finished_run_is_unchanged_and_extends(script):
-    schedule = {"exploration_fraction": 2, "end_e": 0.4}
-    finished = read_all_files(train(script, **schedule))
-    assert read_all_files(train(script, **schedule)) == finished
-    assert read_all_files(train(script, total_timesteps=100, **schedule)) == finished
-    logged = read_scalars(train(script, total_timesteps=500, log_frequency=100, eval_episodes=2, **schedule))
-    assert [value for _, value in logged["charts/epsilon"]] == pytest.approx([0.9, 0.8, 0.7, 0.6, 0.5])
-    assert [step for step, _ in logged["eval/episodic_return"]] == [300, 500]
+def test_finished_run_is_only_evaluated_and_extends(script):
+    changes = {"exploration_fraction": 2, "end_e": 0.4, "log_frequency": 80} | select_fast_env(script)
+    finished = read_all_files(train(script, **changes))
+    for step_count in 300, 100:
+        files = read_all_files(train(script, total_timesteps=step_count, **changes))
+        assert files["evaluations.jsonl"].endswith(2 * finished["evaluations.jsonl"])
+        assert all(files[name] == finished[name] for name in finished.keys() - {"evaluations.jsonl", "config.json"})
+
+    logged = read_scalars(train(script, total_timesteps=500, eval_episodes=2, **changes))
+    assert [value for _, value in logged["charts/epsilon"]] == pytest.approx([0.92, 0.84, 0.76, 0.68, 0.6, 0.52])
+    assert [step for step, _ in logged["eval/episodic_return"]] == [300, 300, 300, 500]
     assert len(ReplayBuffer.load("run/checkpoint-500.replay")) > 400
 
 
 def test_changed_hyperparameters_are_rejected():
     before = read_all_files(train(double_dqn_atari, total_timesteps=2))
-    with pytest.raises(SystemExit, match=r"{'env_id': 'BreakoutNoFrameskip-v4', 'gamma': 0.99}$"):
+    with raises_run_error("was started with env_id='BreakoutNoFrameskip-v4'$"):
         train(double_dqn_atari, env_id="PongNoFrameskip-v4", gamma=0.9, total_timesteps=400, precision="fp32")
-    with pytest.raises(SystemExit, match="'exp_name': 'double_dqn_atari'"):
+    with raises_run_error(r"was started by another script than dueling_ddqn_per_atari\.py"):
         train(dueling)
     assert read_all_files("run") == before
 
@@ -107,7 +108,7 @@ def test_changed_hyperparameters_are_rejected():
 def test_foreign_directory_is_rejected(name):
     Path("run").mkdir()
     Path("run", name).write_text('{"mine": 1}')
-    with pytest.raises(SystemExit, match="but no run"):
+    with raises_run_error("but no run"):
         train(cartpole_ddqn)
     assert read_all_files("run") == {name: b'{"mine": 1}'}
 
@@ -116,7 +117,7 @@ def test_foreign_directory_is_rejected(name):
 def test_truncated_file_is_named(name):
     path = train(cartpole_ddqn) / name
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(SystemExit, match=name):
+    with raises_run_error(name):
         train(cartpole_ddqn, total_timesteps=400)
 
 
@@ -124,14 +125,14 @@ def test_corrupt_checkpoint_is_named():
     path = train(cartpole_ddqn, hidden_sizes=(200, 200)) / "checkpoint.pt"
     data = path.read_bytes()
     path.write_bytes(data[:100_000] + bytes(4096) + data[104_096:])
-    with pytest.raises(SystemExit, match=r"checkpoint\.pt: CRC mismatch"):
+    with raises_run_error(r"checkpoint\.pt: CRC mismatch"):
         train(cartpole_ddqn, hidden_sizes=(200, 200), total_timesteps=400)
 
 
 def test_missing_replay_file_is_rejected():
     os.remove(train(cartpole_ddqn) / "checkpoint-300.replay")
     before = read_all_files("run")
-    with pytest.raises(SystemExit, match=r"cannot resume .*checkpoint-300\.replay"):
+    with raises_run_error(r"cannot resume .*checkpoint-300\.replay"):
         train(cartpole_ddqn, total_timesteps=400)
     assert read_all_files("run") == before
 
@@ -145,7 +146,7 @@ def test_released_run_resumes(name):
 
 def test_extension_after_learning_rate_reaches_zero_is_rejected():
     before = read_all_files(train(cartpole_ddqn, end_lr_fraction=0))
-    with pytest.raises(SystemExit, match="learning rate decays to 0 at step 300"):
+    with raises_run_error("learning rate decays to 0 at step 300"):
         train(cartpole_ddqn, end_lr_fraction=0, total_timesteps=400)
     assert read_all_files("run") == before
 
@@ -159,7 +160,7 @@ def test_signal_saves_checkpoint(script, name):
         try:
             wait_until(lambda: list(Path().glob("runs/*/checkpoint.pt")))
             (directory,) = Path("runs").iterdir()
-            with pytest.raises(SystemExit, match="cannot lock"):
+            with raises_run_error("cannot lock"):
                 train(script, **changes | {"run_dir": str(directory)})
         finally:
             process.send_signal(number)
@@ -209,7 +210,7 @@ def test_full_disk_keeps_last_checkpoint(failing_write, monkeypatch):
             os.ftruncate(descriptor, 10)
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"cannot write .*No space"):
+    with monkeypatch.context() as patch, raises_run_error(r"cannot write .*No space"):
         patch.setattr(os, "fsync", fsync)
         train(cartpole_ddqn, **changes)
     assert_same_run(train(cartpole_ddqn, **changes), train(cartpole_ddqn, run_dir="uninterrupted", **changes))

@@ -1,5 +1,6 @@
 """A directory belongs to one experiment, and keeps all that it has produced."""
 
+import json
 import os
 import re
 import runpy
@@ -22,9 +23,11 @@ from helpers import (
     import_patched_script,
     load_tensors,
     posix_only,
+    raises_run_error,
     read_all_files,
     read_config,
     read_evaluation,
+    read_evaluations,
     train,
 )
 
@@ -33,20 +36,19 @@ from dqn_replay import Forecast, ReplayBuffer
 NEW_TARGET = "td_target = batch.returns +", "td_target = 2 * batch.returns +"
 
 
-@pytest.mark.parametrize(
-    ("pattern", "missing"), [("checkpoint*", "checkpoint.pt"), ("*.replay", "checkpoint-300.replay")]
-)
-def test_run_without_checkpoint_is_evaluated_but_not_extended(pattern, missing, capsys):
-    for path in train(cartpole_ddqn).glob(pattern):
-        path.unlink()
+def test_run_without_replay_file_is_evaluated():
+    os.remove(train(cartpole_ddqn) / "checkpoint-300.replay")
+    report = read_evaluation(train(cartpole_ddqn, eval_episodes=7))
+    assert (report["step"], len(report["returns"])) == (300, 7)
+
+
+@pytest.mark.parametrize("step_count", [300, 400])
+def test_run_without_checkpoint_is_rejected(step_count):
+    os.remove(train(cartpole_ddqn) / "checkpoint.pt")
     before = read_all_files("run")
-    train(cartpole_ddqn)
-    assert "finished at step 300" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match=f"cannot resume .*{missing}"):
-        train(cartpole_ddqn, total_timesteps=400)
+    with raises_run_error(r"cannot resume .*checkpoint\.pt"):
+        train(cartpole_ddqn, total_timesteps=step_count)
     assert read_all_files("run") == before
-    assert len(read_evaluation(train(cartpole_ddqn, eval_episodes=7))["returns"]) == 7
-    assert read_evaluation("run")["step"] == 300 and read_all_files("run")["model.pt"] == before["model.pt"]
 
 
 def test_release_0_1_run_without_checkpoint_keeps_model():
@@ -55,8 +57,7 @@ def test_release_0_1_run_without_checkpoint_keeps_model():
     torch.save(load_tensors(".", "old.pt")["q_network"], "run/model.pt")
     Path("run/evaluation.json").write_text('{"step": 300}')
     before = read_all_files("run")
-    train(cartpole_ddqn, **read_config()["args"])
-    with pytest.raises(SystemExit, match="cannot resume"):
+    with raises_run_error("cannot resume"):
         train(cartpole_ddqn, **read_config()["args"] | {"total_timesteps": 400})
     assert read_all_files("run") == before
 
@@ -66,19 +67,17 @@ def test_repeat_applies_new_flags_without_training():
     report = read_evaluation(train(cartpole_ddqn, total_timesteps=10, eval_episodes=100, eval_epsilon=1))
     assert (report["step"], len(report["returns"]), report["protocol"]["epsilon"]) == (300, 100, 1)
     assert 18 < report["mean_return"] < 27  # a random policy
-    assert [path.read_bytes() for path in Path("run/earlier").iterdir()] == [first["evaluation.json"]]
+    assert read_evaluations("run") == [json.loads(first["evaluation.json"]), report]
     now = read_all_files(train(cartpole_ddqn, save_model=True, capture_video=True))
     assert now["cartpole_ddqn.cleanrl_model"] == first["model.pt"] and now["video.mp4"]
     assert now["checkpoint.pt"] == first["checkpoint.pt"] and read_config()["args"]["total_timesteps"] == 300
-    assert read_all_files(train(cartpole_ddqn, save_model=True, capture_video=True)) == now
-    extended = read_all_files(train(cartpole_ddqn, total_timesteps=310))
-    assert extended["cartpole_ddqn.cleanrl_model"] == extended["model.pt"] and "video.mp4" not in extended
+    extended = read_all_files(train(cartpole_ddqn, total_timesteps=310, save_model=True))
+    assert extended["cartpole_ddqn.cleanrl_model"] == extended["model.pt"] != first["model.pt"]
 
 
-def test_edited_script_is_snapshotted(capsys):
+def test_edited_script_is_snapshotted():
     train(cartpole_ddqn)
     train(script := import_patched_script(cartpole_ddqn, NEW_TARGET))
-    assert "finished at step 300" in capsys.readouterr().out
     for steps in 310, 320:
         train(script, total_timesteps=steps)
     copies = [(Path("run", code["file"]).read_bytes(), code["from_step"]) for code in read_config()["code"]]
@@ -88,7 +87,7 @@ def test_edited_script_is_snapshotted(capsys):
 
 def test_other_script_is_rejected():
     before = read_all_files(train(dqn_atari, exp_name="x", total_timesteps=2))
-    with pytest.raises(SystemExit, match=r"was started by dqn_atari\.py"):
+    with raises_run_error(r"was started by another script than double_dqn_atari\.py"):
         train(double_dqn_atari, exp_name="x")
     assert read_all_files("run") == before
 
@@ -101,14 +100,14 @@ def test_invalid_stored_arguments_are_reported(monkeypatch):
 
 
 def test_simultaneous_runs_get_separate_directories():
-    first, second = (cartpole_ddqn.Run(agent).directory for agent in [cartpole_ddqn.Agent(cartpole_ddqn.Args())] * 2)
+    first, second = (cartpole_ddqn.RunDirectory(cartpole_ddqn.Args()).path for _ in range(2))
     assert first != second and re.fullmatch(r"CartPole-v1__cartpole_ddqn__1__\d+", first.name)
 
 
 def test_gpu_default_num_envs_and_stored_runs(monkeypatch):
     train(double_dqn_atari, num_envs=0, total_timesteps=8, **FAST_ENV)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    for changes, expected in ({}, 32), ({"cuda": False}, 8), ({"run_dir": "run"}, 8), ({"num_envs": 3}, 3):
+    for changes, expected in ({}, 64), ({"cuda": False}, 8), ({"run_dir": "run"}, 8), ({"num_envs": 3}, 3):
         double_dqn_atari.check(args := double_dqn_atari.Args(**changes))
         assert args.num_envs == expected
 
@@ -136,7 +135,7 @@ def test_replay_memory_shortage_saves_and_stops(monkeypatch):
         return Forecast(10**9, "it needs 3 GB, and the limit is 1 GB" if len(replay) > 150 else None, 70_000)
 
     monkeypatch.setattr(ReplayBuffer, "forecast", forecast)
-    with pytest.raises(SystemExit, match=r"needs 3 GB, and the limit is 1 GB; .* --buffer-size 70000"):
+    with raises_run_error(r"needs 3 GB, and the limit is 1 GB; .* --buffer-size 70000"):
         train(cartpole_ddqn, total_timesteps=5000)
     assert requested_frames == [5000, 5000] and load_tensors("run", "checkpoint.pt")["step"] == 200
 

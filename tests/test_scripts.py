@@ -1,10 +1,12 @@
-"""The scripts as files: within their line limits, identical where they overlap, and self-contained."""
+"""The scripts as files: within their token limits, identical where they overlap, and self-contained."""
 
 import ast
+import io
 import re
 import shutil
 import subprocess
 import sys
+import tokenize
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,17 +18,18 @@ from dqn_extras import next_frame_vizdoom
 from dqn_tools import copy_shared
 from dqn_tools.copy_shared import Script
 
-LINE_LIMITS = {
-    "double_dqn_atari.py": 860,
-    "dqn_atari.py": 860,
-    "dueling_ddqn_per_atari.py": 910,
-    "cartpole_ddqn.py": 660,
-    "extras/rainbow_atari.py": 990,
-    "extras/ddqn_vizdoom.py": 940,
-    "extras/macro_ddqn_vizdoom.py": 940,
-    "extras/maddpg_per.py": 780,
-    "extras/next_frame_vizdoom.py": 520,
+TOKEN_LIMITS = {
+    "double_dqn_atari.py": 10_900,
+    "dqn_atari.py": 10_900,
+    "dueling_ddqn_per_atari.py": 11_400,
+    "cartpole_ddqn.py": 7600,
+    "extras/rainbow_atari.py": 12_500,
+    "extras/ddqn_vizdoom.py": 11_200,
+    "extras/macro_ddqn_vizdoom.py": 11_200,
+    "extras/maddpg_per.py": 9300,
+    "extras/next_frame_vizdoom.py": 4900,
 }
+LAYOUT_TOKENS = {"COMMENT", "NL", "NEWLINE", "INDENT", "DEDENT", "ENDMARKER"}
 SOURCES = copy_shared.read_scripts()
 
 
@@ -34,22 +37,28 @@ def read_source(script):
     return Path(script.__file__).read_text(encoding="utf-8")
 
 
+def count_tokens(source):
+    """Without comments, newlines and indentation."""
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    return sum(tokenize.tok_name[token.type] not in LAYOUT_TOKENS for token in tokens)
+
+
 def test_every_script_is_listed():
     paths = [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")]
     scripts = {path.relative_to(ROOT).as_posix() for path in paths if b"class Args" in path.read_bytes()}
-    assert scripts == set(SOURCES) == set(LINE_LIMITS)
+    assert scripts == set(SOURCES) == set(TOKEN_LIMITS)
 
 
-@pytest.mark.parametrize("path", LINE_LIMITS)
-def test_line_limit_and_single_import_block(path):
-    assert len(SOURCES[path].splitlines()) <= LINE_LIMITS[path]
+@pytest.mark.parametrize("path", TOKEN_LIMITS)
+def test_token_limit_and_single_import_block(path):
+    assert count_tokens(SOURCES[path]) <= TOKEN_LIMITS[path]
     is_import = [isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(SOURCES[path]).body[1:]]
     assert is_import == sorted(is_import, reverse=True)
 
 
 def test_readme_gives_true_line_counts():
-    rows = re.findall(r"\]\((\S+\.py)\) \| (\d+) \|", (ROOT / "README.md").read_text(encoding="utf-8"))
-    assert dict(rows) == {path: str(len(source.splitlines())) for path, source in SOURCES.items()}
+    rows = re.findall(r"\]\((\S+\.py)\) \| ([\d,]+) \|", (ROOT / "README.md").read_text(encoding="utf-8"))
+    assert dict(rows) == {path: f"{len(source.splitlines()):,}" for path, source in SOURCES.items()}
 
 
 def test_shared_definitions_are_identical():

@@ -1,6 +1,7 @@
 """The training loops, through train()."""
 
 import json
+import math
 import re
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
@@ -18,6 +19,7 @@ from helpers import (
     load_tensors,
     make_args,
     posix_only,
+    raises_run_error,
     read_evaluation,
     read_scalars,
     select_fast_env,
@@ -44,9 +46,7 @@ def test_frequencies_are_independent_of_num_envs(num_envs, monkeypatch):
     )
     saves = []
     monkeypatch.setattr(
-        double_dqn_atari.Run,
-        "save_checkpoint",
-        lambda run, _: saves.append(run.agent.step) or run.config.update(step=run.agent.step),
+        double_dqn_atari.RunDirectory, "save_checkpoint", lambda _, agent, replay: saves.append(agent.step)
     )
     frequencies = {"target_network_frequency": 50, "eval_frequency": 250, "checkpoint_frequency": 200}
     logged = read_scalars(
@@ -54,9 +54,14 @@ def test_frequencies_are_independent_of_num_envs(num_envs, monkeypatch):
     )
     assert updates == list(range(104, 701, 4))
     assert copies == list(range(150, 701, 50))
-    assert [step for step, _ in logged["charts/epsilon"]] == list(range(100, 701, 100))
-    assert [step for step, _ in logged["eval/episodic_return"]] == [250, 500, 701]
-    assert all(0 <= step - due < num_envs for step, due in zip(saves, [200, 400, 600, 701], strict=True))
+
+    def get_iteration_ends(*steps):
+        return [math.ceil(step / num_envs) * num_envs for step in steps]
+
+    logged_steps = [step for step in get_iteration_ends(*range(100, 701, 100)) if step < 701]
+    assert [step for step, _ in logged["charts/epsilon"]] == logged_steps
+    assert [step for step, _ in logged["eval/episodic_return"]] == [*get_iteration_ends(250, 500), 701]
+    assert saves == [*get_iteration_ends(200, 400, 600), 701]
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=get_test_id)
@@ -91,16 +96,16 @@ def test_seed_determines_weights(script):
 
 
 def test_logged_tags_and_files(capsys):
-    changes = {"env_id": "ALE/Breakout-v5", "total_timesteps": 800, "learning_starts": 700, "exploration_fraction": 0.5}
+    changes = {"env_id": "ALE/Breakout-v5", "total_timesteps": 800, "learning_starts": 600, "exploration_fraction": 0.5}
     directory = train(double_dqn_atari, run_dir=None, save_model=True, end_e=0.2, eval_max_frames=9000, **changes)
     assert re.fullmatch(r"runs/ALE_Breakout-v5__double_dqn_atari__1__\d+", directory.as_posix())
     logged = read_scalars(directory)
     assert set(logged) == {
-        *(f"charts/{name}" for name in ("episodic_return", "episodic_length", "SPS", "epsilon")),
+        *(f"charts/{name}" for name in ("episodic_return", "episodic_length", "SPS", "epsilon", "learning_rate")),
         *(f"losses/{name}" for name in ("td_loss", "q_values", "grad_norm")),
         *(f"eval/{name}" for name in ("episodic_return", "predicted_value", "actual_value")),
     }
-    assert [value for _, value in logged["charts/epsilon"]] == pytest.approx([0.8, 0.6, 0.4] + [0.2] * 5)
+    assert [value for _, value in logged["charts/epsilon"]] == pytest.approx([0.8, 0.6, 0.4] + [0.2] * 4)
     step, frames = logged["charts/episodic_length"][0]
     assert -4 < frames - 4 * step / 2 < 30  # two envs, and up to 29 no-ops
     assert are_weights_equal(load_tensors(directory), load_tensors(directory, "double_dqn_atari.cleanrl_model"))
@@ -112,7 +117,7 @@ def test_logged_tags_and_files(capsys):
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling, cartpole_ddqn], ids=get_test_id)
 def test_gradient_clipping(script):
     logged, applied = [], []
-    changes = {"learning_starts": 99, "total_timesteps": 100} | select_fast_env(script)
+    changes = {"learning_starts": 99, "total_timesteps": 101} | select_fast_env(script)
     for limit in 0, 1e-4:
         directory = train(script, run_dir=str(limit), max_grad_norm=limit, **changes)
         logged += read_scalars(directory)["losses/grad_norm"]
@@ -151,7 +156,7 @@ def test_ablations_train(changes):
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling, cartpole_ddqn, maddpg_per], ids=get_test_id)
 @pytest.mark.parametrize("log_frequency", [10, 1000])
 def test_divergence_keeps_checkpoint(script, log_frequency):
-    with pytest.raises(SystemExit, match=r"not finite at step [23]\d\d"):
+    with raises_run_error(r"not finite at step [23]\d\d"):
         train(
             script, learning_rate=1e18, checkpoint_frequency=100, log_frequency=log_frequency, **select_fast_env(script)
         )
@@ -200,15 +205,15 @@ INVALID_ARGUMENTS = [
 
 @pytest.mark.parametrize(("script", "name", "value"), INVALID_ARGUMENTS, ids=get_test_id)
 def test_invalid_argument_is_rejected(script, name, value):
-    with pytest.raises((SystemExit, ValidationError), match=f"^error: .*--{name.replace('_', '-')}\\b.*$|\n{name}\\b"):
+    with pytest.raises((script.RunError, ValidationError), match=f"^.*--{name.replace('_', '-')}\\b.*$|\n{name}\\b"):
         train(script, **{name: value})
     assert not list(Path().iterdir())
 
 
 @pytest.mark.parametrize(("flag", "extra"), [("track", "track"), ("capture_video", "video")])
 def test_missing_extra_is_named(flag, extra, monkeypatch):
-    monkeypatch.setattr(double_dqn_atari, "version", Mock(side_effect=PackageNotFoundError(flag)))
-    with pytest.raises(SystemExit, match=f"the `{extra}` extra is required"):
+    monkeypatch.setattr(double_dqn_atari.metadata, "version", Mock(side_effect=PackageNotFoundError(flag)))
+    with raises_run_error(f"requires the `{extra}` extra"):
         train(double_dqn_atari, **{flag: True})
     assert not list(Path().iterdir())
 

@@ -27,7 +27,7 @@ def get_probabilities(q_values, usual_minimum=0.0, **changes):
     """Return the probabilities that the policy passes to its generator."""
     rng = SimpleNamespace(choice=lambda _, p: p)
     agent = SimpleNamespace(args=ddqn.Args(**changes), rng=rng, usual_minimum=usual_minimum)
-    return ddqn.sample_exploration_actions(agent, np.array([q_values], float), 0)[0]
+    return ddqn.sample_exploration_actions(agent, np.array([q_values], float))[0]
 
 
 @pytest.mark.parametrize(
@@ -57,15 +57,15 @@ def test_shifted_multinomial(q_values, minimum, expected):
 def test_minimum_is_updated_per_decision():
     args = ddqn.Args(exploration="shifted-multinomial")
     agent = SimpleNamespace(args=args, rng=np.random.default_rng(0), usual_minimum=0.0)
-    ddqn.sample_exploration_actions(agent, np.float32([[20, 30], [50, 41]]), 0)
+    ddqn.sample_exploration_actions(agent, np.float32([[20, 30], [50, 41]]))
     assert agent.usual_minimum == pytest.approx(0.95 * 1 + 0.05 * 41)
 
 
 @pytest.mark.parametrize("script", DOOM, ids=get_test_id)
 def test_done_env_makes_no_decision(script):
     agent = make_agent(script, exploration="shifted-multinomial", learning_starts=0)
-    actions = agent.select_actions_async([StubEnv(np.zeros((4, 60, 80), np.uint8), done=True)])()
-    assert (actions.tolist(), agent.usual_minimum) == ([0], 0)
+    actions = agent.select_actions([StubEnv(np.zeros((4, 60, 80), np.uint8), done=True)])
+    assert (actions, agent.usual_minimum) == ([0], 0)
 
 
 @pytest.mark.parametrize(
@@ -78,16 +78,18 @@ def test_done_env_makes_no_decision(script):
 )
 def test_action_frequencies(changes, expected):
     agent = SimpleNamespace(args=ddqn.Args(**changes), rng=np.random.default_rng(0), usual_minimum=0.0)
-    actions = ddqn.sample_exploration_actions(agent, np.float32([[-4, -3, -1]] * 2000), 0.3)
+    agent.get_epsilon = lambda: 0.3
+    actions = ddqn.sample_exploration_actions(agent, np.float32([[-4, -3, -1]] * 2000))
     assert np.bincount(actions) / 2000 == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize(("double", "target"), [(True, 1 + 0.5 * 4), (False, 1 + 0.5 * 6)])
 def test_td_loss(double, target):
-    agent = SimpleNamespace(args=ddqn.Args(double=double), q_network=lambda obs: torch.tensor([[2.0, 1.0]]))
-    agent.target_network = lambda obs: torch.tensor([[4.0, 6.0]])
-    batch = Batch(None, None, *map(torch.tensor, ([1], [1.0], [0.5], [0.25], [0])))
-    assert ddqn.compute_td_loss(agent, batch) == (0.25 * (target - 1) ** 2, 1, target - 1)
+    agent = SimpleNamespace(args=ddqn.Args(double=double), q_network=lambda obs: torch.tensor([[2.0, 1.0]] * 2))
+    agent.target_network = lambda obs: torch.tensor([[4.0, 6.0]] * 2)
+    batch = Batch(None, None, *map(torch.tensor, ([1, 1], [1.0, 1], [0.5, 0], [0.125, 0.5], [0, 1])))
+    loss, q_values, td_errors = ddqn.compute_td_loss(agent, batch)
+    assert (loss, q_values.tolist(), td_errors.tolist()) == (0.25 * (target - 1) ** 2 / 2, [1, 1], [target - 1, 0])
 
 
 def test_inception_max_pool():
@@ -132,7 +134,7 @@ def test_macro_network_is_causal_and_acting_matches_training():
     assert torch.equal(first[:2], second[:2]) and (first[2:] != second[2:]).all()
     agent.q_network.code_gates.bias.data.fill_(1)  # so that the cell, and the value with it, grows at each position
     agent.q_network.value.weight.data.fill_(1)
-    (sequence,) = agent.predict_action_sequences(obs, lambda q_values: np.array([3]))
+    (sequence,) = macro.predict_action_sequences(agent, agent.q_network, obs, lambda q_values: np.array([3]))
     expected = agent.q_network(torch.from_numpy(obs), torch.tensor([[3, 3, 3, 3]]))[0].max(1).values.tolist()
     assert sequence == [(3, pytest.approx(value)) for value in expected]
 
@@ -160,8 +162,8 @@ def test_macro_sequence_ends_where_max_q_falls_and_runs_open_loop():
     agent.q_network.encode = lambda obs: encoded.append(obs.tolist()) or obs
     agent.q_network.decode_step = decode_step
     envs = [StubEnv(index) for index in range(3)]
-    actions = np.transpose([agent.select_actions_async(envs)() for _ in range(4)])
+    actions = np.transpose([agent.select_actions(envs) for _ in range(4)])
     assert actions.tolist() == [[0, 1, 2, 0], [0, 0, 0, 0], [0, 1, 2, 3]]
     assert encoded == [[0, 1, 2], [1], [1], [0, 1]]
     envs[0].actions = []  # a new episode discards the previous one's sequence
-    assert agent.select_actions_async(envs)().tolist() == [0, 0, 0] and encoded[-1] == [0, 1]
+    assert agent.select_actions(envs) == [0, 0, 0] and encoded[-1] == [0, 1]

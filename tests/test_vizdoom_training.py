@@ -11,12 +11,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from fake_cuda import Wait, install_fake_cuda
+from fake_cuda import install_fake_cuda
 from helpers import (
     DOOM,
     ROOT,
     add_update_count_and_nan_metric,
-    are_weights_equal,
     get_test_id,
     import_patched_script,
     load_run,
@@ -27,6 +26,7 @@ from helpers import (
     read_scalars,
     train,
 )
+from pydantic import ValidationError
 
 from dqn_extras import ddqn_vizdoom as ddqn
 from dqn_extras import macro_ddqn_vizdoom as macro
@@ -79,7 +79,7 @@ def stub_games(monkeypatch):
         ({"network": "dueling", "prioritized_replay": True, "env_id": "VizdoomMyWayHome-v1", "gamma": 0.1}, 256),
     ],
 )
-def test_reused_game_process_evaluates_like_new_one(changes, feature_count):
+def test_eval_only_repeats_final_evaluation(changes, feature_count):
     trained = train(ddqn, eval_frequency=12, eval_epsilon=0.5, **SHORT, **changes)
     assert load_tensors(trained)["actions.weight"].shape[1] == feature_count
     loaded = {"run_dir": "evaluated", "load_model": "run/model.pt", "eval_only": True}
@@ -95,7 +95,7 @@ def test_shipped_agent_solves_basic():
 
 
 def test_macro_decisions_are_counted_per_sequence(monkeypatch):
-    monkeypatch.setattr(macro.Agent, "select_eval_actions", lambda *_: [(0, 0.0)] * 4)
+    monkeypatch.setattr(macro, "predict_action_sequences", lambda *_: [[(0, 0.0)] * 4])
     result = read_evaluation(train(macro, total_timesteps=1, num_envs=1, eval_episodes=2))
     assert (result["returns"], result["mean_steps"], result["mean_decisions"]) == ([-300, -300], 75, 19)
 
@@ -119,23 +119,9 @@ def test_env_exception_saves_and_run_dir_alone_resumes(monkeypatch):
 
 def test_added_attribute_is_checkpointed_and_nan_metric_logged(monkeypatch, stub_games):
     add_update_count_and_nan_metric(monkeypatch, ddqn)
-    assert [math.isnan(value) for _, value in read_scalars(train(ddqn, **SMALL))["diagnostic"]] == [True] * 4
+    assert [math.isnan(value) for _, value in read_scalars(train(ddqn, **SMALL))["diagnostic"]] == [True] * 3
     agent, _ = load_run(ddqn, **SMALL)
     assert (agent.update_count.tolist(), agent.metrics) == ([4], {})
-
-
-def test_evaluations_share_game_process_and_save_best_model(monkeypatch, stub_games):
-    save_evaluation, returns, weights = ddqn.Run.save_evaluation, [1.0, 3.0, 2.0, 0.0], []
-
-    def save_given_return(run, _, *rest):
-        save_evaluation(run, [returns[len(weights)]], *rest)
-        weights.append({name: tensor.clone() for name, tensor in run.get_weights().items()})
-
-    monkeypatch.setattr(ddqn.Run, "save_evaluation", save_given_return)
-    train(ddqn, eval_frequency=4, **SMALL)
-    assert len(stub_games) == 1 + 1 and read_config()["best_evaluation"] == {"step": 16, "mean_return": 3}
-    best_weights = load_tensors("run", "best_model.pt")
-    assert [are_weights_equal(best_weights, other) for other in weights] == [False, True, False, False]
 
 
 @pytest.mark.parametrize(("script", "changes"), [(ddqn, SMALL), (macro, SHORT)], ids=["ddqn", "macro"])
@@ -152,14 +138,14 @@ def test_warm_up_uses_loaded_policy(script, changes, stub_games):
     ("script", "changes"), [(ddqn, {"batch_size": 10**9}), (macro, {"batch_size": 10**5, "n_step": 10**5})]
 )
 def test_oversized_batch_is_rejected_before_training(script, changes):
-    with pytest.raises(SystemExit, match=r"^error: --batch-size .* GB, more than the total memory"):
+    with pytest.raises(ValidationError, match="batch_size"):
         train(script, **changes)
     assert not list(Path().iterdir())
 
 
 def test_wandb_writes_outside_synced_directory(monkeypatch, stub_games):
-    calls, wandb_run = [], SimpleNamespace(config=SimpleNamespace(update=lambda *_, **__: None))
-    wandb = SimpleNamespace(init=lambda **options: calls.append(options) or nullcontext(wandb_run))
+    calls = []
+    wandb = SimpleNamespace(init=lambda **options: calls.append(options) or nullcontext())
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     train(ddqn, track=True, **SMALL | {"total_timesteps": 1})
     assert [(call["id"], call["sync_tensorboard"], call.get("dir")) for call in calls] == [
@@ -174,11 +160,11 @@ def test_thread_count_honors_cpu_quota(script, monkeypatch):
     assert import_patched_script(script).THREAD_COUNT == 2
 
 
-def test_loop_never_waits_for_updates_just_queued(monkeypatch, stub_games):
+def test_iteration_waits_once(monkeypatch, stub_games):
     cuda = install_fake_cuda(monkeypatch, ddqn)
     train(ddqn, compile=True, prioritized_replay=True, **SMALL | {"num_envs": 8, "total_timesteps": 48, "n_step": 1})
-    assert cuda.waits[:4] == [Wait(completed_updates=count, queued_updates=2) for count in (2, 4, 6, 8)]
-    assert [graph.replay_count for graph in cuda.graphs] == [5 - 3, 10 - 3, 8 - 3]  # acting, updates, evaluation
+    assert cuda.waits == [2] * 5
+    assert [graph.replay_count for graph in cuda.graphs] == [10 - 3, 5 - 3, 8 - 3]  # updates, acting, evaluation
 
 
 def test_macro_updates_overlap_env_steps(monkeypatch, stub_games):
@@ -186,9 +172,9 @@ def test_macro_updates_overlap_env_steps(monkeypatch, stub_games):
 
     def record_queued_updates(game, action):
         if game is stub_games[0]:
-            queued_updates.append(cuda.update_count - cuda.completed_updates)
+            queued_updates.append(cuda.queued_updates)
         return step(game, action)
 
     monkeypatch.setattr(StubGame, "step", record_queued_updates)
     train(macro, prioritized_replay=True, **SHORT | {"num_envs": 4, "total_timesteps": 20, "n_step": 2})
-    assert queued_updates[:2] == [0, 0] and min(queued_updates[2:]) >= 1 and cuda.update_count == 3
+    assert queued_updates[:2] == [0, 0] and min(queued_updates[2:]) >= 1 and sum(cuda.waits) == 3

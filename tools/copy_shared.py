@@ -25,36 +25,37 @@ SCRIPTS = {
     "dueling_ddqn_per_atari.py": Script(
         "double_dqn_atari.py",
         """Hyperparameters QNetwork compute_td_loss run_training_loop make_replay_buffer
-        Agent. Agent.__init__ Agent.update_network Agent.train_on_batch""",
+        Agent. Agent.__init__ Agent.fill_queue Agent.update_network Agent.train_on_batch""",
     ),
     "extras/rainbow_atari.py": Script(
         "dueling_ddqn_per_atari.py",
-        """Hyperparameters Args QNetwork compute_td_loss make_optimizer check Run.load_model
-        Agent.make_target_network Agent.get_learning_rate Agent.get_epsilon""",
+        """Hyperparameters Args QNetwork compute_td_loss make_optimizer load_model check
+        Agent.__init__ Agent.get_epsilon Agent.update_network""",
     ),
     "cartpole_ddqn.py": Script(
         "double_dqn_atari.py",
-        """LEGACY_ARGS Hyperparameters Args QNetwork compute_td_loss run_training_loop make_replay_buffer make_env
-        Agent. Agent.__init__ Agent.get_learning_rate Agent.compute_q_values Agent.update_network
-        evaluate_policy render_episode check Run.__init__ Run.log_scalars""",
+        """Hyperparameters Args QNetwork compute_td_loss run_training_loop make_replay_buffer
+        Agent. Agent.__init__ Agent.is_due Agent.update_network
+        inspect_env make_env validate_env evaluate_policy record_video PROTOCOL_ARGS read_stored_args Run. check train""",
     ),
     "extras/ddqn_vizdoom.py": Script(
         "dueling_ddqn_per_atari.py",
-        """LEGACY_ARGS Hyperparameters Args QNetwork compute_td_loss run_training_loop evaluate_policy check
-        Agent.__init__ Agent.select_actions_async""",
+        """Hyperparameters Args QNetwork compute_td_loss run_training_loop make_optimizer
+        Agent.__init__ Agent.select_actions get_eval_frequency run_episode evaluate_policy record_video
+        PROTOCOL_ARGS read_stored_args check train""",
     ),
     "extras/macro_ddqn_vizdoom.py": Script(
         "extras/ddqn_vizdoom.py",
-        """Hyperparameters QNetwork compute_td_loss sample_batch check
-        Agent. Agent.__init__ Agent.capture_graphs Agent.select_actions_async Agent.select_eval_actions""",
+        """Hyperparameters QNetwork compute_td_loss make_eval_policy sample_batch
+        Agent. Agent.__init__ Agent.capture_graphs Agent.select_actions""",
     ),
     "extras/maddpg_per.py": Script(
         "cartpole_ddqn.py",
-        """Hyperparameters Args run_training_loop make_replay_buffer make_env Episode restore_episode
-        Agent. Agent.__init__ Agent.get_learning_rate Agent.select_action Agent.update_network
-        Agent.update_target_network evaluate_policy render_frames check Run.__init__""",
+        """Hyperparameters Args run_training_loop make_replay_buffer make_env validate_env Episode restore_episode
+        Agent. Agent.__init__ Agent.select_action Agent.record_episode Agent.update_network Agent.update_target_network
+        run_episode evaluate_policy record_video PROTOCOL_ARGS Run. check train""",
     ),
-    "extras/next_frame_vizdoom.py": Script("extras/ddqn_vizdoom.py", "Args check train __main__"),
+    "extras/next_frame_vizdoom.py": Script("extras/ddqn_vizdoom.py", "Args check train main"),
 }
 
 
