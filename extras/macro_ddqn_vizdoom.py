@@ -252,7 +252,7 @@ class Agent:
         self.schedule_steps = args.total_timesteps  # extending a run does not stretch its schedules
         self.metrics: dict[str, Tensor] = {}  # of the last gradient step, on the device
         self.queue = BatchQueue(args, self.device)
-        self.td_errors: list[tuple[Tensor, Tensor]] = []  # (ids, errors) that are not yet stored as priorities
+        self.td_errors: list[tuple] = []  # (ids, errors) that are not yet stored as priorities
         self.sequences: dict[DoomEnv, list] = {}  # the rest of each env's action sequence
         self.usual_minimum = 0.0  # moving average of the lowest Q-value, for the shifted multinomial
         self.num_actions = check_scenario(args.env_id)
@@ -323,7 +323,7 @@ class Agent:
         loss.backward()
         metrics = {"losses/td_loss": loss.detach(), "losses/q_values": q_values.mean()}
         if self.args.max_grad_norm:
-            metrics["losses/grad_norm"] = clip_gradients(self.q_network, self.args.max_grad_norm)
+            metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(self.q_network.parameters(), self.args.max_grad_norm)
         step_optimizer()
         return metrics, batch.ids, td_errors
 
@@ -381,14 +381,6 @@ def predict_action_sequences(agent: Agent, network: QNetwork, obs: np.ndarray, s
         for row in np.flatnonzero(is_active):
             sequences[row].append((int(actions[row]), float(max_q[row])))
     return sequences
-
-
-def clip_gradients(network: nn.Module, max_norm: float) -> Tensor:
-    """Return the norm from before clipping."""
-    norm = nn.utils.get_total_norm([weight.grad for weight in network.parameters() if weight.grad is not None])
-    if norm.is_cuda or norm + 1e-6 > max_norm:  # a CPU skips the multiplication by 1
-        nn.utils.clip_grads_with_norm_(network.parameters(), max_norm, norm)
-    return norm
 
 
 def make_optimizer(network: nn.Module, args: Args, device: torch.device) -> Optimizer:
@@ -587,7 +579,7 @@ def evaluate_policy(agent: Agent, run: Run) -> None:
     run.on_evaluation(report)
 
 
-def summarize_episodes(agent: Agent, returns: list[float], episodes: Collection[list], max_steps: float) -> dict:
+def summarize_episodes(agent: Agent, returns: list[float], episodes: Collection, max_steps: float) -> dict:
     """The predicted and actual values are means over the states where truncation hides at most 1% of the return."""
     gamma = agent.args.gamma
     truncated_lengths = [len(episode) for episode in episodes if not episode[-1].terminated]
@@ -946,7 +938,8 @@ def load_torch_data(data: bytes, device: Any = "cpu") -> Any:
     """Runs no code from `data`. To load other types, register them with torch.serialization.add_safe_globals."""
     if zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load does not verify checksums
         raise ValueError("CRC mismatch")
-    types: Any = [Batch, np.ndarray, np.dtype, np._core.multiarray._reconstruct, np._core.multiarray.scalar]
+    multiarray = import_module("numpy._core.multiarray")  # has the functions that pickles of arrays call
+    types: Any = [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar]
     types += [type(np.dtype(code)) for code in np.typecodes["All"]]
     torch.serialization.add_safe_globals(types)
     return torch.load(io.BytesIO(data), device, weights_only=True)
@@ -976,7 +969,7 @@ def read_source(path: str) -> bytes:
     return Path(path).read_bytes()
 
 
-def read_sources(env_id: str = "") -> dict[str, bytes]:
+def read_sources(env_id: str = "") -> dict:
     """Return this script, and the loaded local modules that it, `env_id` or another of them names, by file name."""
     libraries = [os.path.abspath(path) for path in sys.path if any(Path(path).glob("*.dist-info"))]
     excluded = __file__, os.path.dirname(os.__file__), *libraries

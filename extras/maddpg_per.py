@@ -498,7 +498,7 @@ def copy_network(agent: Agent) -> Any:
     return copy.deepcopy(agent.q_network).requires_grad_(False).eval()
 
 
-def summarize_episodes(agent: Agent, returns: list[float], episodes: Collection[list], max_steps: float) -> dict:
+def summarize_episodes(agent: Agent, returns: list[float], episodes: Collection, max_steps: float) -> dict:
     """The predicted and actual values are means over the states where truncation hides at most 1% of the return."""
     gamma = agent.args.gamma
     truncated_lengths = [len(episode) for episode in episodes if not episode[-1].terminated]
@@ -713,7 +713,8 @@ def load_torch_data(data: bytes, device: Any = "cpu") -> Any:
     """Runs no code from `data`. To load other types, register them with torch.serialization.add_safe_globals."""
     if zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load does not verify checksums
         raise ValueError("CRC mismatch")
-    types: Any = [Batch, np.ndarray, np.dtype, np._core.multiarray._reconstruct, np._core.multiarray.scalar]
+    multiarray = import_module("numpy._core.multiarray")  # has the functions that pickles of arrays call
+    types: Any = [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar]
     types += [type(np.dtype(code)) for code in np.typecodes["All"]]
     torch.serialization.add_safe_globals(types)
     return torch.load(io.BytesIO(data), device, weights_only=True)
@@ -743,7 +744,7 @@ def read_source(path: str) -> bytes:
     return Path(path).read_bytes()
 
 
-def read_sources(env_id: str = "") -> dict[str, bytes]:
+def read_sources(env_id: str = "") -> dict:
     """Return this script, and the loaded local modules that it, `env_id` or another of them names, by file name."""
     libraries = [os.path.abspath(path) for path in sys.path if any(Path(path).glob("*.dist-info"))]
     excluded = __file__, os.path.dirname(os.__file__), *libraries

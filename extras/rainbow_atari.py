@@ -303,7 +303,7 @@ class Agent:
         self.schedule_steps = args.total_timesteps  # extending a run does not stretch its schedules
         self.metrics: dict[str, Tensor] = {}  # of the last gradient step, on the device
         self.queue = BatchQueue(args, self.device)
-        self.td_errors: list[tuple[Tensor, Tensor]] = []  # (ids, errors) that are not yet stored as priorities
+        self.td_errors: list[tuple] = []  # (ids, errors) that are not yet stored as priorities
         with make_env(args) as env:
             self.num_actions = int(env.action_space.n)
 
@@ -370,7 +370,7 @@ class Agent:
         loss.backward()
         metrics = {"losses/td_loss": loss.detach(), "losses/q_values": q_values.mean()}
         if self.args.max_grad_norm:
-            metrics["losses/grad_norm"] = clip_gradients(self.q_network, self.args.max_grad_norm)
+            metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(self.q_network.parameters(), self.args.max_grad_norm)
         step_optimizer()
         return metrics, batch.ids, td_errors
 
@@ -387,14 +387,6 @@ def sample_epsilon_greedy(q_values: np.ndarray, epsilon: float, rng: Generator) 
     num_envs, num_actions = q_values.shape
     explore = rng.random(num_envs) < epsilon
     return np.where(explore, rng.integers(num_actions, size=num_envs), q_values.argmax(1))
-
-
-def clip_gradients(network: nn.Module, max_norm: float) -> Tensor:
-    """Return the norm from before clipping."""
-    norm = nn.utils.get_total_norm([weight.grad for weight in network.parameters() if weight.grad is not None])
-    if norm.is_cuda or norm + 1e-6 > max_norm:  # a CPU skips the multiplication by 1
-        nn.utils.clip_grads_with_norm_(network.parameters(), max_norm, norm)
-    return norm
 
 
 def make_optimizer(network: nn.Module, args: Args, device: torch.device) -> Optimizer:
@@ -590,7 +582,7 @@ def validate_env(args: Args) -> None:
     options: Any = {"render_mode": "rgb_array"} if args.capture_video else {}
     with gym.make(args.env_id, **options) as env:
         image, _ = env.reset(seed=0)
-        if args.capture_video and np.ndim(env.render()) != 3:
+        if args.capture_video and np.ndim(env.render()) != 3:  # type: ignore[arg-type]
             raise ValueError("--capture-video requires render_mode='rgb_array'")
 
     if image.shape[2:] == (3,) and image.dtype == np.uint8 and 1 < np.ptp(image) <= 10:  # as in MiniGrid
@@ -611,7 +603,7 @@ def get_eval_frequency(args: Args) -> int:
     return max(args.total_timesteps // 10, 100_000) if args.eval_frequency is None else args.eval_frequency
 
 
-def run_episodes(agent: Agent, envs: list[AtariEnvs], rng: Generator) -> Iterator[tuple]:
+def run_episodes(agent: Agent, envs: list[AtariEnvs], rng: Generator) -> Iterator:
     """Run one episode in each env, with a copy of the network. Yield the env and an `EvalStep` after each step."""
     network = copy.deepcopy(agent.q_network).requires_grad_(False).eval()
     graph = CudaGraph(agent, network)
@@ -662,7 +654,7 @@ def evaluate_policy(agent: Agent, run: Run) -> None:
     run.on_evaluation(report)
 
 
-def summarize_episodes(agent: Agent, returns: list[float], episodes: Collection[list], max_steps: float) -> dict:
+def summarize_episodes(agent: Agent, returns: list[float], episodes: Collection, max_steps: float) -> dict:
     """The predicted and actual values are means over the states where truncation hides at most 1% of the return."""
     gamma = agent.args.gamma
     truncated_lengths = [len(episode) for episode in episodes if not episode[-1].terminated]
@@ -1027,7 +1019,8 @@ def load_torch_data(data: bytes, device: Any = "cpu") -> Any:
     """Runs no code from `data`. To load other types, register them with torch.serialization.add_safe_globals."""
     if zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load does not verify checksums
         raise ValueError("CRC mismatch")
-    types: Any = [Batch, np.ndarray, np.dtype, np._core.multiarray._reconstruct, np._core.multiarray.scalar]
+    multiarray = import_module("numpy._core.multiarray")  # has the functions that pickles of arrays call
+    types: Any = [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar]
     types += [type(np.dtype(code)) for code in np.typecodes["All"]]
     torch.serialization.add_safe_globals(types)
     return torch.load(io.BytesIO(data), device, weights_only=True)
@@ -1063,7 +1056,7 @@ def read_source(path: str) -> bytes:
     return Path(path).read_bytes()
 
 
-def read_sources(env_id: str = "") -> dict[str, bytes]:
+def read_sources(env_id: str = "") -> dict:
     """Return this script, and the loaded local modules that it, `env_id` or another of them names, by file name."""
     libraries = [os.path.abspath(path) for path in sys.path if any(Path(path).glob("*.dist-info"))]
     excluded = __file__, os.path.dirname(os.__file__), *libraries

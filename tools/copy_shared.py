@@ -30,7 +30,7 @@ SCRIPTS = {
     "extras/rainbow_atari.py": Script(
         "dueling_ddqn_per_atari.py",
         """Hyperparameters Args QNetwork compute_td_loss make_optimizer load_model check
-        Agent.__init__ Agent.get_epsilon Agent.update_network""",
+        Agent.__init__ Agent.get_epsilon Agent.update_network Agent.train_on_batch""",
     ),
     "cartpole_ddqn.py": Script(
         "double_dqn_atari.py",
@@ -41,8 +41,8 @@ SCRIPTS = {
     "extras/ddqn_vizdoom.py": Script(
         "dueling_ddqn_per_atari.py",
         """Hyperparameters Args QNetwork compute_td_loss run_training_loop make_optimizer
-        Agent.__init__ Agent.select_actions get_eval_frequency run_episode evaluate_policy record_video
-        PROTOCOL_ARGS read_stored_args check train""",
+        Agent.__init__ Agent.select_actions Agent.train_on_batch get_eval_frequency run_episode evaluate_policy
+        record_video PROTOCOL_ARGS read_stored_args check train""",
     ),
     "extras/macro_ddqn_vizdoom.py": Script(
         "extras/ddqn_vizdoom.py",
