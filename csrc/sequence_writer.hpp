@@ -36,7 +36,7 @@ class SequenceWriter {
     for (std::size_t i = overlap; i < frames.size(); ++i) frames[i].decode(codec_, window + i * frame_bytes);
     if (format_.requires_copy()) format_.copy_stack(window, destination);
     window_ = window;
-    previous_frames_ = frames;
+    std::copy(frames.begin(), frames.end(), previous_frames_.begin());
   }
 
  private:
