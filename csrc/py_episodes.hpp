@@ -9,13 +9,15 @@
 
 namespace dqn::python {
 
-inline py::object get_sequences(Replay& replay, py::handle sequences_type, Object ids, Object length, Object out,
-                                Object num_threads) {
+inline py::object get_sequences(Replay& replay, py::handle sequences_type, Object ids, Object length, Object burn_in,
+                                Object out, Object num_threads) {
   static constexpr const char* kNames[] = {"out.obs", "out.actions", "out.rewards", "out.terminated", "out.mask"};
   const Config& config = replay.config();
-  const std::vector<std::int64_t> first_ids = arg::parse_ids(ids);
-  const std::int64_t step_count = arg::parse_integer("length", length, 1, arg::kMaxBatchSize);
-  const auto batch_size = static_cast<std::int64_t>(first_ids.size());
+  const std::vector<std::int64_t> transition_ids = arg::parse_ids(ids);
+  const std::size_t forward_count = arg::parse_integer("length", length, 1, arg::kMaxBatchSize);
+  const std::size_t burn_in_count = arg::parse_integer("burn_in", burn_in, 0, arg::kMaxBatchSize);
+  const auto step_count = static_cast<std::int64_t>(burn_in_count + forward_count);
+  const auto batch_size = static_cast<std::int64_t>(transition_ids.size());
   const Shape steps = {batch_size, step_count};
   const Shape obs_shape = arg::join_shapes({batch_size, step_count + 1, config.stack}, config.frame_shape);
 
@@ -26,9 +28,10 @@ inline py::object get_sequences(Replay& replay, py::handle sequences_type, Objec
                              arrays.take_field<float>(DType::kFloat32, arg::join_shapes(steps, config.reward_shape)),
                              arrays.take_field(DType::kBool, steps)},
                             arrays.take_field(DType::kBool, steps),
-                            static_cast<std::size_t>(step_count),
+                            burn_in_count,
+                            forward_count,
                             {channels_last, parse_num_threads(num_threads)}};
-  replay.with_lock([&](auto& core) { core.get_sequences(first_ids, batch); });
+  replay.with_lock([&](auto& core) { core.get_sequences(transition_ids, batch); });
   return arrays.get_result();
 }
 
@@ -86,20 +89,22 @@ inline void add_episode(Replay& replay, py::handle episode_type, Object episode)
 }
 
 inline void bind_episodes(py::module_& module, py::class_<Replay>& replay) {
-  const py::object sequences_type =
-      define_named_tuple(module, "Sequences", "obs actions rewards terminated mask",
-                         "Consecutive steps. Where mask is false the episode has no such step, and the data is zero.");
+  const py::object sequences_type = define_named_tuple(
+      module, "Sequences", "obs actions rewards terminated mask",
+      "Consecutive steps. Where mask is false the episode has no such stored step, and the data is zero.");
   const py::object episode_type =
       define_named_tuple(module, "Episode", "frames actions rewards terminated truncated complete extras",
                          "The steps of one episode. frames and each of the extras have one more entry than actions.",
                          py::make_tuple(true, py::none()));
   replay.def(
       "get_sequences",
-      [sequences_type](Replay& self, Object ids, Object length, Object out, Object num_threads) {
-        return get_sequences(self, sequences_type, ids, length, out, num_threads);
+      [sequences_type](Replay& self, Object ids, Object length, Object burn_in, Object out, Object num_threads) {
+        return get_sequences(self, sequences_type, ids, length, burn_in, out, num_threads);
       },
-      "ids"_a, "length"_a, py::kw_only(), "out"_a = py::none(), "num_threads"_a = 1,
-      "The Sequences of `length` steps that start at these transitions, with every observation.");
+      "ids"_a, "length"_a, py::kw_only(), "burn_in"_a = 0, "out"_a = py::none(), "num_threads"_a = 1,
+      "The Sequences of `length` steps that start at these transitions, with every observation.\n"
+      "`burn_in` earlier steps are prepended, so each transition is at index `burn_in` of `burn_in + length` steps.\n"
+      "Steps outside the episode or the stored frames are zero, and their mask is false.");
   replay.def(
       "iterate_episodes", [episode_type](Object self) { return iterate_episodes(self, episode_type); },
       "Yield each stored Episode, oldest first.");

@@ -72,11 +72,12 @@ struct StepArrays {
   Pointer<std::uint8_t> terminated;
 };
 
-// Contiguous arrays with `length` steps and `length + 1` stacks per sequence.
+// Contiguous arrays with `burn_in + length` steps per sequence, and one stack more.
 struct SequenceBatch {
   std::uint8_t* obs;
   StepArrays<Output> steps;
   std::uint8_t* mask;
+  std::size_t burn_in;  // the index of the requested transition in its sequence
   std::size_t length;
   OutputOptions options;
 };

@@ -121,6 +121,7 @@ class ReplayBuffer {
 
   bool is_transition(std::int64_t id) const;
   std::int64_t count_episode_steps(std::int64_t first_id, std::int64_t max_length) const;
+  std::int64_t count_earlier_steps(std::int64_t slot, std::int64_t max_count) const;
   void copy_steps(std::int64_t slot, std::int64_t count, const StepArrays<Output>& out, std::size_t out_index) const;
 
   void load_steps(BlockReader& file, std::int64_t count);

@@ -24,6 +24,17 @@ std::int64_t ReplayBuffer::count_episode_steps(std::int64_t first_id, std::int64
   return length;
 }
 
+// How many transitions, up to `max_count`, precede the sampleable transition in `slot` in its episode. Their n-step
+// returns are complete, so a window of 0 marks a reset observation or an evicted obs. The oldest step always has one.
+std::int64_t ReplayBuffer::count_earlier_steps(std::int64_t slot, std::int64_t max_count) const {
+  std::int64_t count = 0;
+  for (; count < max_count; ++count) {
+    slot = shift_slot(slot, -1);
+    if (slots_[slot].window == 0 || slots_[slot].flags & kEpisodeBoundary) break;
+  }
+  return count;
+}
+
 // Copies the actions, rewards and terminations of `count` consecutive steps, to the entries from `out_index` on.
 void ReplayBuffer::copy_steps(std::int64_t slot, std::int64_t count, const StepArrays<Output>& out,
                               std::size_t out_index) const {
@@ -38,32 +49,40 @@ void ReplayBuffer::copy_steps(std::int64_t slot, std::int64_t count, const StepA
 
 void ReplayBuffer::get_sequences(const std::vector<std::int64_t>& ids, const SequenceBatch& out) const {
   const std::vector<std::int64_t> slots = find_transition_slots(ids);
-  const std::size_t length = out.length;
-  const std::size_t sequence_bytes = (length + 1) * stack_bytes();
+  const std::size_t total_length = out.burn_in + out.length;
+  const std::size_t sequence_bytes = (total_length + 1) * stack_bytes();
   BatchPartition partition(ids.size(), ids.size() * sequence_bytes, out.options.max_threads);
   const StackFormat format(config_, frame_bytes_, out.options.channels_last, partition.should_stream());
 
-  std::fill_n(out.steps.actions, ids.size() * length * action_bytes_, 0);
-  std::fill_n(out.steps.rewards, ids.size() * length * reward_count_, 0.0f);
-  std::fill_n(out.steps.terminated, ids.size() * length, 0);
-  std::fill_n(out.mask, ids.size() * length, 0);
+  std::fill_n(out.steps.actions, ids.size() * total_length * action_bytes_, 0);
+  std::fill_n(out.steps.rewards, ids.size() * total_length * reward_count_, 0.0f);
+  std::fill_n(out.steps.terminated, ids.size() * total_length, 0);
+  std::fill_n(out.mask, ids.size() * total_length, 0);
   run_on_threads(partition.thread_count(), [&] {
     SequenceWriter writer(codec_, format);
     std::vector<StoredFrame> frames(config_.stack);
     for (BatchPartition::Group group; partition.take_group(group);) {
       for (std::size_t i = group.begin; i < group.end; ++i) {
-        const std::size_t step_count = count_episode_steps(ids[i], length);
-        copy_steps(slots[i], step_count, out.steps, i * length);
-        std::fill_n(out.mask + i * length, step_count, 1);
+        const std::int64_t earlier_count = count_earlier_steps(slots[i], out.burn_in);
+        const std::int64_t first_slot = shift_slot(slots[i], -earlier_count);
+        const std::size_t step_count = earlier_count + count_episode_steps(ids[i], out.length);
+        const std::size_t leading_padding = out.burn_in - earlier_count;
+        const std::size_t trailing_padding = total_length - leading_padding - step_count;
 
-        std::uint8_t* const obs = out.obs + i * sequence_bytes;
-        find_stack_after(shift_slot(slots[i], -1), config_.stack, frames.data());
+        const std::size_t out_index = i * total_length + leading_padding;
+        copy_steps(first_slot, step_count, out.steps, out_index);
+        std::fill_n(out.mask + out_index, step_count, 1);
+
+        std::uint8_t* const sequence = out.obs + i * sequence_bytes;
+        std::uint8_t* const obs = sequence + leading_padding * stack_bytes();
+        std::fill(sequence, obs, std::uint8_t{0});
+        find_stack_after(shift_slot(first_slot, -1), config_.stack, frames.data());
         writer.write(frames, obs);
         for (std::size_t step = 0; step < step_count; ++step) {
-          find_next_obs(shift_slot(slots[i], step), frames.data());
+          find_next_obs(shift_slot(first_slot, step), frames.data());
           writer.write(frames, obs + (step + 1) * stack_bytes());
         }
-        std::memset(obs + (step_count + 1) * stack_bytes(), 0, (length - step_count) * stack_bytes());
+        std::memset(obs + (step_count + 1) * stack_bytes(), 0, trailing_padding * stack_bytes());
       }
     }
     format.finish_copies();

@@ -105,7 +105,13 @@ class ReplayBuffer:
         num_threads: int = 1,
     ) -> Batch[NDArray[Any]]: ...
     def get_sequences(
-        self, ids: ArrayLike, length: int, *, out: Sequences[NDArray[Any]] | None = None, num_threads: int = 1
+        self,
+        ids: ArrayLike,
+        length: int,
+        *,
+        burn_in: int = 0,
+        out: Sequences[NDArray[Any]] | None = None,
+        num_threads: int = 1,
     ) -> Sequences[NDArray[Any]]: ...
     def iterate_episodes(self) -> Iterator[Episode]: ...
     def reseed(self, seed: int | None) -> None: ...

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dqn_replay import Episode, ReplayBuffer
+from dqn_replay import Episode, ReplayBuffer, Sequences
 
 EXTRAS = {"mask": ((3,), "bool"), "log_prob": ((), "float32"), "count": ((2, 1), "int64"), "tag": ((), "uint8")}
 
@@ -131,10 +131,31 @@ class CheckedBuffer:
         end = next(ends, len(entries))
         return entries[start - 1], entries[start:end], end < len(entries) or entries[-1].ends_episode
 
-    def check_sequences(self, length):
-        ids = self.replay.ids()
-        expected = [compute_sequence(*self.find_episode_steps(i)[:2], length) for i in ids]
-        assert not expected or are_batches_equal(self.replay.get_sequences(ids, length), stack_fields(expected))
+    def compute_padded_sequence(self, transition_id, length, burn_in, sampleable_ids):
+        """Starts at the earliest sampleable transition within `burn_in` steps whose episode has `transition_id`."""
+        for distance in range(burn_in, -1, -1):
+            first_id = transition_id - distance * self.replay.num_envs
+            if first_id not in sampleable_ids:
+                continue
+
+            before, entries, _ = self.find_episode_steps(first_id)
+            if distance < len(entries):
+                fields = compute_sequence(before, entries, distance + length)
+                return [[np.zeros_like(field[0])] * (burn_in - distance) + list(field) for field in fields]
+        raise AssertionError(f"transition {transition_id} is not sampleable")
+
+    def check_sequences(self, length, burn_in):
+        ids = list(self.find_windows())
+        if not ids:
+            return
+
+        expected = stack_fields(self.compute_padded_sequence(i, length, burn_in, ids) for i in ids)
+        sequences = self.replay.get_sequences(ids, length, burn_in=burn_in)
+        assert are_batches_equal(sequences, expected)
+
+        out = Sequences(*map(np.ones_like, sequences))  # the padding must overwrite these
+        self.replay.get_sequences(ids, length, burn_in=burn_in, out=out)
+        assert are_batches_equal(out, expected)
 
     def check_episodes(self):
         num_envs = self.replay.num_envs

@@ -25,9 +25,17 @@ def namespace():
 
 
 def test_sequences_example(namespace):
-    run_example("get_sequences", namespace)
+    run_example("mean_reward", namespace)
     assert np.array_equal(namespace["sequences"].obs[:, 0], namespace["batch"].obs)
     assert namespace["mean_reward"] == 1
+
+
+def test_burn_in_example(namespace):
+    run_example("burn_in", namespace)
+    assert np.array_equal(namespace["training_obs"][:, 0], namespace["batch"].obs)
+    assert namespace["burn_in_obs"].shape == (32, 4, 1, 4)
+    assert np.array_equal(namespace["burn_in_mask"], namespace["burn_in_obs"].any(axis=(2, 3)))
+    assert namespace["training_mask"][:, 0].all()
 
 
 @pytest.mark.filterwarnings("ignore:.* is set to None")

@@ -73,14 +73,16 @@ def test_large_batch_equals_single_transitions_for_any_thread_count(options, byt
 def test_large_sequence_batch_equals_single_sequences_for_any_thread_count(options, byte_offset, channels_last):
     replay = make_image_buffer(**options)
     ids = replay.sample(17).ids
-    expected = [np.concatenate(field) for field in zip(*(replay.get_sequences([i], 11) for i in ids), strict=True)]
+    single_sequences = [replay.get_sequences([i], 7, burn_in=4) for i in ids]
+    expected = [np.concatenate(field) for field in zip(*single_sequences, strict=True)]
     assert expected[0].nbytes > 4 << 20
     assert expected[-1].all(axis=1).any()
-    assert not expected[-1].all()
+    assert not expected[-1][:, 0].all()
+    assert not expected[-1][:, -1].all()
     for num_threads in 1, 3:
         obs = allocate_stacks(expected[0], channels_last, byte_offset, stack_axis=2)
         out = Sequences(obs, *map(np.ones_like, expected[1:]))
-        assert replay.get_sequences(ids, 11, out=out, num_threads=num_threads) is out
+        assert replay.get_sequences(ids, 7, burn_in=4, out=out, num_threads=num_threads) is out
         assert are_batches_equal(out, expected)
 
 

@@ -44,6 +44,34 @@ def test_sequence_includes_steps_with_incomplete_returns_and_may_exceed_capacity
     assert replay.get_sequences([], 2).obs.shape == (0, 3, 1, 3)
 
 
+def test_burn_in_crosses_life_loss_and_stops_at_episode_start():
+    sequences = make_three_episodes().get_sequences([1, 3, 6, 8], 2, burn_in=2)
+    assert sequences.obs.tolist() == [
+        [[0, 0], [0, 0], [0, 1], [1, 2], [2, 3]],
+        [[0, 1], [1, 2], [2, 3], [3, 4], [0, 0]],
+        [[0, 0], [0, 5], [5, 6], [6, 7], [0, 0]],
+        [[0, 0], [0, 0], [0, 8], [8, 9], [0, 0]],
+    ]
+    assert sequences.actions.tolist() == [[0, 0, 2, 3], [2, 3, 4, 0], [0, 6, 7, 0], [0, 0, 9, 0]]
+    assert np.array_equal(sequences.rewards, 10 * sequences.actions)
+    assert sequences.terminated.tolist() == [[0, 0, 1, 0], [1, 0, 1, 0], [0, 0, 0, 0], [0, 0, 0, 0]]
+    assert sequences.mask.tolist() == [[0, 0, 1, 1], [1, 1, 1, 0], [0, 1, 1, 0], [0, 0, 1, 0]]
+
+
+def test_burn_in_stops_at_partly_evicted_stack_and_may_exceed_capacity():
+    replay = make_chain_buffer(13, capacity=8, stack=3)  # frames 5 to 12 are stored
+    sequences = replay.get_sequences([10], 1, burn_in=20)
+    assert sequences.actions.tolist() == [[*[0] * 18, 8, 9, 10]]
+    assert sequences.obs[0, 17:, :, 0].tolist() == [[0, 0, 0], [5, 6, 7], [6, 7, 8], [7, 8, 9], [8, 9, 10]]
+    assert replay.get_sequences([], 2, burn_in=4).obs.shape == (0, 7, 3, 3)
+
+
+def test_burn_in_includes_transitions_with_priority_zero():
+    replay = make_chain_buffer(5)
+    replay.update_priorities([2, 3], [0, 0])
+    assert replay.get_sequences([4], 1, burn_in=3).actions.tolist() == [[1, 2, 3, 4]]
+
+
 def test_episodes_report_their_endings():
     terminated, truncated, in_progress = make_three_episodes().iterate_episodes()
     assert are_episodes_equal(

@@ -115,6 +115,22 @@ def test_format_2_files_load():
     assert np.array(replay.get_extras(replay.ids())["x"]).tolist() == [[[1], [3]], [[2], [4]], [[2], [4]]]
 
 
+def test_burn_in_stops_at_oldest_stack_of_format_1_file():
+    sequences = ReplayBuffer.load(DATA / "format-1.replay").get_sequences([7], 1, burn_in=2)
+    assert sequences.obs[0, ..., 17].tolist() == [[0, 0], [4, 5], [5, 6], [6, 7]]
+    assert sequences.rewards.tolist() == [[0, 6, 7]]
+    assert sequences.mask.tolist() == [[0, 1, 1]]
+
+
+def test_burn_in_stops_at_episode_start_of_format_2_file():
+    """The file has an episode of two transitions, and then two episodes of one."""
+    replay = ReplayBuffer.load(DATA / "format-2-transitions.replay")
+    sequences = replay.get_sequences(replay.ids(), 1, burn_in=1)
+    assert sequences.obs[:, 0, :, 17].tolist() == [[0, 0], [1, 1], [0, 0], [0, 0]]
+    assert sequences.rewards.tolist() == [[0, 1], [1, 2], [0, 3], [0, 4]]
+    assert sequences.mask[:, 0].tolist() == [0, 1, 0, 0]
+
+
 @pytest.mark.parametrize("kind", BUFFER_FACTORIES)
 @pytest.mark.parametrize("protocol", [*range(pickle.HIGHEST_PROTOCOL + 1), "deepcopy"])
 def test_buffer_copy_is_equal_and_independent(kind, protocol):
@@ -193,7 +209,7 @@ def test_corruption_with_valid_checksum_is_rejected_or_memory_safe(file_content)
             ids = replay.ids()
             assert len(ids) == len(replay) <= replay.capacity
             assert replay.get_extras(ids).keys() == replay.extras.keys()
-            assert np.array_equal(replay.get_sequences(ids, 3).obs[:, 0], replay.get(ids).obs)
+            assert np.array_equal(replay.get_sequences(ids, 3, burn_in=4).obs[:, 4], replay.get(ids).obs)
             assert len(ids) <= sum(len(episode.actions) for episode in replay.iterate_episodes()) < replay.capacity
             with contextlib.suppress(ValueError):  # all priorities may be 0
                 assert replay.sample(8).weights.max() <= 1

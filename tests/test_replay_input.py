@@ -228,6 +228,19 @@ def test_invalid_get_sequences(name, value):
     assert_rejected(lambda replay: replay.get_sequences(**{"ids": [6], "length": 2, name: value}), f"^{name} must")
 
 
+@pytest.mark.parametrize("burn_in", [-1, 2**24 + 1, 2.0, None, "2"])
+def test_invalid_burn_in(burn_in):
+    message = "^burn_in must be (an integer|between 0 and 16777216), got"
+    assert_rejected(lambda replay: replay.get_sequences([6], 2, burn_in=burn_in), message)
+
+
+def test_sequences_out_must_include_burn_in_steps():
+    out = make_vector_buffer().get_sequences([6], 2)
+    assert_rejected(
+        lambda replay: replay.get_sequences([6], 2, burn_in=3, out=out), r"^out.obs must have shape \(1, 6,"
+    )
+
+
 @pytest.mark.parametrize("field", ["obs", "actions", "rewards", "terminated", "mask"])
 def test_invalid_sequences_out(field):
     out = make_vector_buffer().get_sequences([6, 7], 2)

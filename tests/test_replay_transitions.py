@@ -41,7 +41,7 @@ def test_buffer_matches_reference_model(forms, seed):
         overrides = {"n_step": rng.integers(n_step) + 1, "gamma": rng.choice([0, 0.7, 1])} if rng.integers(2) else {}
         model.check(sequences=bool(rng.integers(2)), **overrides)
         if rng.random() < 0.15:
-            model.check_sequences(rng.integers(1, 12))
+            model.check_sequences(rng.integers(1, 12), burn_in=rng.choice([0, 0, 1, 2, 4, 9]))
             model.check_episodes()
 
 
