@@ -7,9 +7,11 @@ from pathlib import Path
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 
+SOURCE_DIRECTORY = Path(__file__).parent
+
 
 def find_sources(pattern: str) -> list[str]:
-    return sorted(os.path.relpath(path) for path in Path(__file__).parent.glob(pattern))
+    return sorted(os.path.relpath(path) for path in SOURCE_DIRECTORY.glob(pattern))
 
 
 compile_args = []
@@ -24,8 +26,9 @@ setup(
     ext_modules=[
         Pybind11Extension(
             "dqn_replay",
-            find_sources("*.cpp"),
-            depends=find_sources("*.hpp"),
+            find_sources("*/*.cpp"),
+            depends=find_sources("*/*.hpp"),
+            include_dirs=[str(SOURCE_DIRECTORY)],
             cxx_std=17,
             extra_compile_args=compile_args + thread_args,
             extra_link_args=thread_args,
