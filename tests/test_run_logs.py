@@ -53,6 +53,26 @@ def test_every_changed_byte_and_truncation_is_detected():
             assert (bool(run.error), run.curves, run.steps, run.mean_return) == (True, {}, 100, 50), index
 
 
+@pytest.mark.parametrize("changed_count", [2, 3, 4, 100])
+def test_equal_errors_in_several_records_are_detected(changed_count):
+    path = write_events(Path("run"), [(RETURN, step, 3) for step in range(1, 101)])
+    assert read_event_file(path, [RETURN]).scalars[RETURN][:, 2].tolist() == [3] * 100
+    path.write_bytes(path.read_bytes().replace(np.float32(3).tobytes(), np.float32(999).tobytes(), changed_count))
+    with pytest.raises(ValueError, match="checksum mismatch"):
+        read_event_file(path, [RETURN])
+
+
+def test_swapped_values_and_errors_in_long_records_are_detected():
+    long_tag = "x" * 2000
+    path = write_events(Path("run"), [(RETURN, 1, 3), (RETURN, 2, 5), (long_tag, 3, 7)])
+    original = path.read_bytes()
+    three, five, seven = (value.tobytes() for value in np.float32([3, 5, 7]))
+    for content in original.replace(five, three).replace(three, five, 1), original.replace(seven, three):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="checksum mismatch"):
+            read_event_file(path, [RETURN, long_tag])
+
+
 def test_resume_drops_repeated_steps_and_pauses():
     run_dir = write_native_run("r", 0, steps=0, log_events=False)
     first = write_events(run_dir, [(RETURN, step, 0) for step in (1, 2, 3, 4)], first_step=1)

@@ -6,15 +6,14 @@ The message of a scalar is, byte by byte:
     09, the time (8) | 10, the step (a varint), unless that is 0 | ... 0a, the tag's size, the tag | 15, the value (4)
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
+import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c, masked_crc32c
 
 EVENT_FILES = "events.out.tfevents.*"
 HEADER_BYTES, FOOTER_BYTES = 12, 4
@@ -22,7 +21,8 @@ TIME_KEY, STEP_KEY, VALUE_KEY = 0x09, 0x10, 0x15
 START_SUFFIX = Event(session_log=SessionLog(status=SessionLog.START)).SerializeToString()  # marks a resume
 MAX_START_BYTES = 24
 MIN_FILE_BYTES = 60  # a shorter file has no scalar after the event that names the format
-MAX_VERIFIED_BYTES = 1024  # longer messages are not scalars, and images would be slow to verify
+CHECKSUM_MASK = 0xA282EAD8
+ZERO_REMAINDER = 0xFFFFFFFF  # CRC-32C inverts the remainder
 
 
 @dataclass
@@ -34,14 +34,27 @@ class EventFile:
     is_truncated: bool = False  # the file ends inside a record, as after a kill
 
 
-def read_at_offsets(data: np.ndarray, offsets: np.ndarray, dtype: str) -> np.ndarray:
+def view_at_every_offset(data: np.ndarray, dtype: str) -> np.ndarray:
+    """Item i of the result is the unaligned value that starts at byte i of `data`."""
     count = len(data) - np.dtype(dtype).itemsize + 1
-    return np.ndarray(count, dtype, data, strides=(1,))[offsets]
+    return np.ndarray(count, dtype, data, strides=(1,))
 
 
-@cache
-def compute_length_checksum(length: int) -> int:
-    return masked_crc32c(length.to_bytes(8, "little"))
+def read_at_offsets(data: np.ndarray, offsets: np.ndarray, dtype: str) -> np.ndarray:
+    return view_at_every_offset(data, dtype)[offsets]
+
+
+def read_checksums(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Return the CRC-32C values at `offsets`. The format stores them rotated, with a constant added."""
+    rotated = read_at_offsets(data, offsets, "<u4") - np.uint32(CHECKSUM_MASK)
+    return rotated << 15 | rotated >> 17
+
+
+def map_lengths(function: Callable[[int], int], lengths: np.ndarray) -> np.ndarray:
+    """Apply `function` to each length. A file has few distinct lengths, and each takes one call."""
+    unique_lengths = np.unique_counts(lengths.astype(np.uint32)).values  # this sorts, and so beats np.unique
+    results = np.array([function(length) for length in unique_lengths.tolist()], np.uint32)
+    return results[unique_lengths.searchsorted(lengths)]
 
 
 def find_messages(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -50,26 +63,25 @@ def find_messages(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     lengths = read_at_offsets(data, starts - HEADER_BYTES, "<i8")
     in_bounds = (lengths > 0) & (lengths < 2**31) & (lengths <= len(data) - FOOTER_BYTES - starts)
     starts, lengths = starts[in_bounds], lengths[in_bounds]
-    unique_lengths = np.unique_counts(lengths.astype(np.uint32)).values  # this sorts, and so beats np.unique
-    expected = np.array([compute_length_checksum(length) for length in unique_lengths.tolist()], np.uint32)
-    is_valid = read_at_offsets(data, starts - 4, "<u4") == expected[unique_lengths.searchsorted(lengths)]
+    expected = map_lengths(lambda length: google_crc32c.value(length.to_bytes(8, "little")), lengths)
+    is_valid = read_checksums(data, starts - 4) == expected
     return starts[is_valid], lengths[is_valid]
 
 
-def verify_checksums(data: np.ndarray, starts: np.ndarray, length: int) -> bool:
-    """Return whether the messages at `starts`, all of one length, match their checksums.
+def verify_checksums(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> bool:
+    """Return whether the messages of a file's contiguous records match their checksums.
 
-    A CRC is linear: the XOR of an odd number of messages has the XOR of their CRCs. So one CRC verifies them all.
+    A long run has too many records for a call each, so one CRC covers the file. A message followed by its
+    remainder is a multiple of the CRC polynomial, and so is any sequence of such records with zeros between them.
+    An error is weighted by its offset in the file, so equal errors in two records do not cancel.
     """
-    word_count = -(-(length + FOOTER_BYTES) // 8)  # the first word may overlap the header
-    offsets = starts + (length + FOOTER_BYTES - 8 * word_count)
-    words = read_at_offsets(data, offsets, f"V{8 * word_count}").view("<u8").reshape(-1, word_count)
-    xor_words = np.array([np.bitwise_xor.reduce(column) for column in words.T], "<u8")
-    combined = xor_words.tobytes()[-length - FOOTER_BYTES : -FOOTER_BYTES]
-    rotated = words.view("<u4")[:, -1] - np.uint32(0xA282EAD8)  # checksums are stored masked
-    stored = int(np.bitwise_xor.reduce(rotated << 15 | rotated >> 17))
-    padding = crc32c(bytes(length)) if len(starts) % 2 == 0 else 0  # a message of zeros makes the count odd
-    return crc32c(combined) == stored ^ padding
+    ends = starts + lengths
+    remainders = read_checksums(data, ends) ^ map_lengths(lambda length: google_crc32c.value(bytes(length)), lengths)
+
+    records = data[: ends[-1] + FOOTER_BYTES].copy()
+    view_at_every_offset(records, f"S{HEADER_BYTES}")[starts - HEADER_BYTES] = b""
+    view_at_every_offset(records, "<u4")[ends] = remainders
+    return google_crc32c.extend(ZERO_REMAINDER, records) == ZERO_REMAINDER
 
 
 def decode_varint_steps(data: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -107,8 +119,7 @@ def read_event_file(path: Path, tags: Iterable[str]) -> EventFile:
     starts, lengths = find_messages(data)
     ends = starts + lengths
     is_contiguous = len(starts) and np.array_equal(starts - HEADER_BYTES, np.append(0, ends[:-1] + FOOTER_BYTES))
-    short_lengths = np.flatnonzero(np.bincount(lengths[lengths <= MAX_VERIFIED_BYTES])).tolist()
-    if not (is_contiguous and all(verify_checksums(data, starts[lengths == size], size) for size in short_lengths)):
+    if not (is_contiguous and verify_checksums(data, starts, lengths)):
         raise ValueError(f"checksum mismatch in {path.name}")
 
     is_scalar = data[ends - 5] == VALUE_KEY
@@ -123,8 +134,6 @@ def read_event_file(path: Path, tags: Iterable[str]) -> EventFile:
     for start, end in zip(starts[~is_scalar], ends[~is_scalar], strict=True):
         message = data[start:end].tobytes()
         if b"hyperparameters/text_summary" in message[:64]:
-            if masked_crc32c(message) != read_at_offsets(data, end, "<u4"):
-                raise ValueError(f"checksum mismatch in {path.name}")
             file.hyperparameters = Event.FromString(message).summary.value[0].tensor.string_val[0].decode()
     return file
 
@@ -134,7 +143,12 @@ def read_last_events(path: Path, byte_count: int) -> list[Event]:
     data = np.fromfile(path, np.uint8, offset=max(path.stat().st_size - byte_count, 0))
     if len(data) < MIN_FILE_BYTES:
         return []
-    records = [
-        (data[start : start + size].tobytes(), start + size) for start, size in np.transpose(find_messages(data))
-    ]
-    return [Event.FromString(body) for body, end in records if masked_crc32c(body) == read_at_offsets(data, end, "<u4")]
+
+    starts, lengths = find_messages(data)
+    ends = starts + lengths
+    events = []
+    for start, end, checksum in zip(starts, ends, read_checksums(data, ends), strict=True):
+        message = data[start:end].tobytes()
+        if google_crc32c.value(message) == checksum:
+            events.append(Event.FromString(message))
+    return events
