@@ -7,12 +7,12 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 from pathlib import Path
 
 import pytest
 import tyro
-from fake_runs import RETURN, write_events
+from fake_runs import RETURN, write_events, write_native_run
 
 from dqn_tools import sweep, sweep_progress, sweep_slurm
 from dqn_tools.console import parse_arguments
@@ -164,6 +164,68 @@ def test_changed_module_never_gets_old_scores(monkeypatch):
     Path("library/in_library.py").write_text("REWARD = 100")
     with pytest.raises(SystemExit, match=r"has changed since it trained \S+in_library\S+ Nothing"):
         run_sweep(**changes)
+
+
+def read_trained_sources():
+    return [path.read_text() for path in sorted(Path("out").glob("*/0.py"))]
+
+
+def test_sweep_is_completed_with_its_snapshot(capsys):
+    Path("scripts").mkdir()
+    Path("scripts/my_envs.py").write_text("REWARD = 1")
+    script = SCRIPT.move_into("scripts")
+    for file in MODULE_STUBS:
+        shutil.move(file, "scripts")
+    original = script.read_text()
+    changes = {"scripts": (str(script),), "env_ids": ("my_envs:A-v0",), "seeds": (1, 2, 3)}
+    Path("fail-2").touch()
+    assert run_sweep("--bonus", "5", **changes | {"seeds": (1, 2)}) == 1
+    Path("fail-2").unlink()
+
+    script.write_text(original.replace("LOSS = 1", "LOSS = 2"))
+    with pytest.raises(SystemExit, match=r"has changed .* add --use-snapshots"):
+        run_sweep("--bonus", "5", **changes)
+    script.write_text("raise SystemExit('the current file must not run')")
+    assert run_sweep("--bonus", "5", use_snapshots=True, **changes) == 0
+    assert read_last_row(capsys) == ["finished", "100", "8.0"]
+    assert (count_launches(), read_trained_sources()) == ([1, 2, 1], [original] * 3)
+
+    Path("scripts/my_envs.py").write_text("REWARD = 100")
+    with pytest.raises(SystemExit, match=r"has changed .* to train the new source\.$"):
+        run_sweep("--bonus", "5", use_snapshots=True, **changes)
+
+
+def test_snapshot_is_last_trained_version_and_must_be_unique(capsys):
+    args = make_args(seeds=(1, 2), use_snapshots=True)
+    with pytest.raises(SystemExit, match=r"no run of this command in \S+out has a snapshot"):
+        plan_runs(args, [])
+
+    FIRST_RUN.parent.mkdir()
+    write_native_run(1, 0, sources=[(0, "a"), (40, "b"), (100, "c")]).rename(FIRST_RUN)
+    other_script = SCRIPT.copy("other.py")
+    runs = plan_runs(replace(args, scripts=(str(SCRIPT), str(other_script))), [])
+    assert [run.executed_file.read_text() for run in runs] == ["b", "b", *[SCRIPT.read_text()] * 2]
+    assert capsys.readouterr().err == "No run of other.py has a snapshot, so its runs use the current file.\n"
+
+    write_native_run(2, 0, sources=[(0, "a")]).rename("out/A_B__my_script__2")
+    with pytest.raises(SystemExit, match=r"different source, as in \S+1.code-1.script.py and \S+2.script.py"):
+        plan_runs(args, [])
+
+
+def test_error_message_is_extracted_from_tyro_box(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    monkeypatch.setenv("COLUMNS", "60")
+    SCRIPT.write_text(
+        "import tyro\ndef main(env_id: str, seed: int, run_dir: str, bonus: int = 0): ...\ntyro.cli(main)"
+    )
+    FIRST_RUN.mkdir(parents=True)
+    for flag, expected in [
+        ("--bonsu", "Unrecognized options: --bonsu"),
+        ("--bonus=x", "Error parsing --bonus: invalid literal for int() with base 10: 'x'"),
+    ]:
+        (run,) = plan_runs(make_args(), [flag])
+        run.save_exit_code(run.start_process({}).wait())
+        assert sweep.format_summary([run]).endswith(f"output.log (exit code 2): {expected}")
 
 
 def test_run_without_replay_or_snapshot_keeps_its_score(capsys):

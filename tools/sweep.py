@@ -58,7 +58,7 @@ def format_summary(runs: list[Run]) -> str:
         status_counts[status] += 1
         replay_megabytes += megabytes if status == "finished" else 0
         if status in ("failed", "refused", "damaged") and (exit_code := state.get("exit_code")):
-            errors.append(f"{run.run_dir / 'output.log'} (exit code {exit_code}): {run.read_last_output_line()}")
+            errors.append(f"{run.run_dir / 'output.log'} (exit code {exit_code}): {run.read_error_message()}")
     totals = ", ".join(f"{count} {status}" for status, count in status_counts.items())
     lines = [format_markdown_table(rows), "", f"{totals}."]
     if status_counts["refused"]:

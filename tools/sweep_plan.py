@@ -19,6 +19,7 @@ from dqn_tools.scripts import find_script
 from dqn_tools.source_hashes import SCRIPT, hash_script
 from dqn_tools.sweep_flags import get_flag_names, parse_grid_axis, split_arguments, validate_flag_names
 from dqn_tools.sweep_runs import STATE_FILE, Run
+from dqn_tools.sweep_snapshots import assign_snapshots
 
 MAX_RUNS = 10_000
 
@@ -33,6 +34,7 @@ class Args:
     jobs: int | None = None  # concurrent runs; None: one per GPU, or per two cores for CPU runs; on SLURM, 256
     cores: int | None = None  # divided evenly by --jobs to give each run's thread count; None: all available cores
     drop_replays: bool = False  # delete a run's replay file once it has finished; it then cannot be extended
+    use_snapshots: bool = False  # run the copy of each script that the runs in --out have stored, as after an upgrade
     slurm: bool = False  # submit a job array, which needs the slurm extra
     minutes: int = 1440  # SLURM's time limit; a run that reaches it saves a checkpoint and is requeued
     cpus: int = 4  # for each SLURM job
@@ -69,6 +71,8 @@ def plan_runs(args: Args, common_flags: list[str]) -> list[Run]:
             flags += ["--env-id", env_id]
             runs.append(Run(script, {SCRIPT: script_hash}, flags, seed, run_dir, args.drop_replays))
     validate_directory_names([run.run_dir.name for run in runs])
+    if args.use_snapshots:
+        assign_snapshots(runs)
     return runs
 
 
@@ -80,10 +84,10 @@ def validate_directory_names(names: list[str]) -> None:
             exit_with_error(f"the directory name {name} is too long; add --exp-name NAME to the script's own flags")
 
 
-def run_preflight(script: Path, flag_lists: list[list[str]], module_files: set[str]) -> dict[str, Any]:
-    """The subprocess resolves imports as the script will: in its directory, and then on PYTHONPATH."""
-    paths = filter(None, [str(script.parent), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+def run_preflight(run: Run, flag_lists: list[list[str]], module_files: set[str]) -> dict[str, Any]:
+    """Validate `flag_lists` with the script of `run`. The subprocess resolves imports as that script will."""
+    script = run.executed_file
+    environment = os.environ | run.import_environment
     request = json.dumps({"flag_lists": flag_lists, "module_files": sorted(module_files)})
     with TemporaryDirectory() as directory:
         result_path = Path(directory, "result.json")
@@ -100,16 +104,31 @@ def has_steps_left(run: Run) -> bool:
     return run.read_json(STATE_FILE).get("command") != run.command
 
 
+def describe_source_change(stale_runs: list[Run]) -> str:
+    run = stale_runs[0]
+    message = f"the source of {run.script.name} or of a module that it imports has changed"
+    message += f" since it trained {run.run_dir}"
+    if len(stale_runs) > 1:
+        message += f" and {len(stale_runs) - 1} more"
+    message += ". Nothing was modified. Use another --out to train the new source."
+
+    snapshot = run.find_snapshot()
+    if snapshot and hash_script(snapshot) != run.source_hashes[SCRIPT]:
+        message += " To complete this sweep with its stored copy of the script, add --use-snapshots after dqn-sweep."
+    return message
+
+
 def validate_runs(runs: list[Run]) -> Machine:
     """Reject invalid flags, and changed source with nothing to train. Fills in `parsed_args` and `source_hashes`."""
     by_script: dict[Path, dict[tuple[str, ...], list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         by_script[run.script][tuple(run.flags)].append(run)
     machine = Machine()
-    for script, by_flags in by_script.items():
+    for by_flags in by_script.values():
+        script_runs = list(chain.from_iterable(by_flags.values()))
         flag_lists = [min(seeds, key=lambda run: run.seed).command[1:] for seeds in by_flags.values()]
-        module_files = {name for run in chain(*by_flags.values()) for name in run.get_last_source_hashes()} - {SCRIPT}
-        result = run_preflight(script, flag_lists, module_files)
+        module_files = {name for run in script_runs for name in run.get_last_source_hashes()} - {SCRIPT}
+        result = run_preflight(script_runs[0], flag_lists, module_files)
         machine = Machine(result["cores"], result["gpus"])
         for seeds, parsed_args in zip(by_flags.values(), result["args"], strict=True):
             for run in seeds:
@@ -117,10 +136,5 @@ def validate_runs(runs: list[Run]) -> Machine:
                 run.source_hashes |= result["module_hashes"]
     changed = [run for run in runs if run.has_source_changed(run.get_last_source_hashes())]
     if stale := [run for run in changed if not has_steps_left(run)]:
-        exit_with_error(
-            f"the source of {stale[0].script.name} or of a module that it imports has changed since it trained "
-            + f"{stale[0].run_dir}"
-            + f" and {len(stale) - 1} more" * (len(stale) > 1)
-            + ". Nothing was modified. Use another --out to train the new source."
-        )
+        exit_with_error(describe_source_change(stale))
     return machine

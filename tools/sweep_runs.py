@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,13 +14,24 @@ from typing import Any
 import filelock
 
 from dqn_tools.run_records import RunMetadata, find_replay_files, get_requested_steps, read_json, read_metadata
-from dqn_tools.source_hashes import SCRIPT, UNKNOWN, SourceHashes
+from dqn_tools.source_hashes import SCRIPT, UNKNOWN, SourceHashes, hash_script
 from dqn_tools.sweep_flags import format_flag, get_flag_names
 
 STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 STOP_EXIT_CODES = {None, *(-number for number in STOP_SIGNALS), *(128 + number for number in STOP_SIGNALS)}
 STATE_FILE = "sweep.json"
 DEVICE_DEPENDENT_FLAGS = {"num-envs"}  # the default on the submitting host may not be that on the compute node
+ERROR_SEARCH_BYTES = 50_000  # at the end of output.log
+
+
+def extract_error_message(output: str) -> str:
+    """Return the last line, or if that closes one of tyro's boxes, the box's text above its first horizontal rule."""
+    output = output.strip()
+    if not output.endswith("╯"):
+        return "".join(output.splitlines()[-1:])
+    box_body = output.rpartition("╮")[2]
+    message = box_body.partition("─")[0]
+    return " ".join(re.sub("[│╰]", " ", message).split())
 
 
 @dataclass
@@ -33,10 +45,21 @@ class Run:
     run_dir: Path
     drop_replay: bool
     parsed_args: dict[str, Any] = field(default_factory=dict)  # set by the preflight, if the script has `Args`
+    snapshot: Path | None = None  # runs in place of `script`, with --use-snapshots
 
     @property
     def command(self) -> list[str]:
         return [str(self.script), *self.flags, "--seed", str(self.seed)]
+
+    @property
+    def executed_file(self) -> Path:
+        return self.snapshot or self.script
+
+    @property
+    def import_environment(self) -> dict[str, str]:
+        """For `python -P`: imports resolve in the directory of `script`, and then on PYTHONPATH."""
+        paths = filter(None, [str(self.script.parent), os.environ.get("PYTHONPATH")])
+        return {"PYTHONPATH": os.pathsep.join(paths)}
 
     @property
     def uses_gpu(self) -> bool:
@@ -105,6 +128,14 @@ class Run:
     def get_last_source_hashes(self) -> SourceHashes:
         return next(reversed(self.get_source_hashes()), {})
 
+    def find_snapshot(self) -> Path | None:
+        """Return the run's copy of the script that last trained it."""
+        source_hash = self.get_last_source_hashes().get(SCRIPT, UNKNOWN)
+        if source_hash == UNKNOWN:
+            return None
+        paths = [*self.run_dir.glob("*.py"), *self.run_dir.glob("code-*/*.py")]
+        return next((path for path in paths if hash_script(path) == source_hash), None)
+
     def has_source_changed(self, stored: SourceHashes) -> bool:
         """Whether a file in `stored` is known to have changed since. A new import changes its importer."""
         return any(stored.get(name, UNKNOWN) not in (UNKNOWN, value) for name, value in self.source_hashes.items())
@@ -124,10 +155,10 @@ class Run:
                 flags += format_flag(name, value)
         return flags
 
-    def read_last_output_line(self) -> str:
-        with suppress(FileNotFoundError, IndexError), open(self.run_dir / "output.log", "rb") as log:
-            log.seek(max(log.seek(0, os.SEEK_END) - 2000, 0))
-            return log.read().decode(errors="replace").strip().splitlines()[-1]
+    def read_error_message(self) -> str:
+        with suppress(FileNotFoundError), open(self.run_dir / "output.log", "rb") as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - ERROR_SEARCH_BYTES, 0))
+            return extract_error_message(log.read().decode(errors="replace"))
         return ""
 
     def save_command(self, command: list[str] | None) -> None:
@@ -136,7 +167,12 @@ class Run:
     def start_process(self, environment: dict[str, str], **options: Any) -> subprocess.Popen:
         self.update_state_file(code=self.source_hashes[SCRIPT], requested_steps=self.requested_steps, exit_code=None)
         self.save_command(self.command)
-        command = [sys.executable, *self.command, *self.get_reset_flags(), "--run-dir", str(self.run_dir)]
+        command = [sys.executable, *self.command]
+        if self.snapshot:
+            command = [sys.executable, "-P", str(self.snapshot), *self.command[1:]]
+            environment = environment | self.import_environment
+        command += [*self.get_reset_flags(), "--run-dir", str(self.run_dir)]
+        environment = environment | {"PYTHONIOENCODING": "utf-8"}  # as `read_error_message` decodes it
         with open(self.run_dir / "output.log", "ab") as log:
             options |= {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             return subprocess.Popen(command, env=os.environ | environment, **options)
