@@ -65,13 +65,13 @@ def test_only_finished_distinct_seeds_are_scored(capsys):
     write_native_run("repeat", 1000, steps=90, seed=3)
     write_native_run("empty", 0, steps=0, seed=5)
     (write_native_run("corrupt", 1000, seed=6) / "config.json").write_text("{")
-    mean = "3.00 (1.00 to 6.00)"
+    mean = "3.00 ± 6.57"
     assert run_compare()["Algorithm"] == [["dqn", "Pong", "3 (+1 unfinished)", mean, mean, "1: 1.00; 2: 2.00; 3: 6.00"]]
     assert capsys.readouterr().err.count("Skipped") == 3
     rows = read_csv("scores.csv", "env_id", "seed", "score", "steps", "finished")
     assert rows[2:] == [[PONG, "3", "6", "100", "True"], [PONG, "4", "", "50", "False"]]
     assert float(read_csv("scores.csv", "human_normalised")[2][0]) == pytest.approx(26.7 / 35.3)
-    assert run_compare(interval="student")["Algorithm"][0][3] == "3.00 ± 6.57"
+    assert run_compare(interval="bootstrap")["Algorithm"][0][3] == "3.00 (1.00 to 6.00)"
 
 
 def test_nan_score_is_reported_and_skipped(capsys):
@@ -152,7 +152,7 @@ def test_scores_across_games_are_human_normalized(figures):
     for index, (env_id, score) in enumerate(TWO_GAMES):
         write_native_run(index, score, env_id=env_id, seed=index)
     interval = "100.0 (50.0 to 150.0)"
-    assert run_compare()["Human-normalized, %"] == [["dqn", "4", "2", interval, interval]]
+    assert run_compare(interval="bootstrap")["Human-normalized, %"] == [["dqn", "4", "2", interval, interval]]
     profile = figures["performance_profile"].axes[0].lines[0].get_xydata()
     np.testing.assert_allclose(profile, [[0, 1], [0, 0.75], [100, 0.25], [200, 0]], atol=1e-9)
     assert figures["by_game"].axes[0].lines[0].get_xdata() == pytest.approx([150, 50, 100])
@@ -166,7 +166,7 @@ def test_runs_from_csv_may_have_unequal_seed_counts():
         f"{env_id},{seed},{score},30,{seed or ''}" for seed, (env_id, score) in enumerate([*TWO_GAMES, (PONG, 49.9)])
     ]
     Path("mine.csv").write_text("\n".join(["env_id,seed,score,episodes,truncated_episodes", *rows]))
-    tables = run_compare((), published_scores=(Path("mine.csv"),))
+    tables = run_compare((), published_scores=(Path("mine.csv"),), interval="bootstrap")
     expected = ["mine", "Pong", "3", "14.6 (-20.7 to 49.9)", "0: -20.7; 1: 14.6; 4: 49.9", "5 of 60 (2 of 3 runs)"]
     assert tables["Algorithm"][1] == expected
     ((*cells, median, iqm, truncated),) = tables["Human-normalized, %"]
@@ -194,6 +194,13 @@ def test_atari_100k_baselines_have_published_medians():
     assert [row[2] for row in rows] == ["16.1", "18.9", "31.3", "39.6"]
 
 
+def test_atari_100k_intervals_are_those_in_the_docs():
+    page = (RESULTS.parent / "rainbow.md").read_text("utf-8")
+    for method in "student", "bootstrap":
+        (row,) = run_compare((), published_scores=(RESULTS / "atari100k.csv",), interval=method)["Human-normalized, %"]
+        assert f"| 78 | {row[3]} | {row[4]} |" in page
+
+
 def test_probability_of_improvement_needs_more_than_one_run():
     for index, (name, env_id, score) in enumerate([("a", "X", 1), ("b", "X", 2), ("a", "Y", 900), ("b", "Y", 900)]):
         write_native_run(index, score, exp_name=name, env_id=env_id)
@@ -207,9 +214,129 @@ def test_curves_csv_has_every_seed_and_any_tag():
     for seed in 1, 2, 3:
         points = [(tag, step, seed * step) for step in (50, 100) for tag in ("loss", EVALUATION)]
         write_events(write_native_run(seed, 0, seed=seed, log_events=False), points, first_step=1)
-    run_compare(tags=("loss",))
+    run_compare(tags=("loss",), interval="bootstrap")
     assert read_curve(tag="loss", statistic="mean") == [[50, 100, 50, 150], [100, 200, 100, 300]]
     assert [point[:2] for point in read_curve(tag="loss", seed="3")] == [[50, 150], [100, 300]]
+
+
+def read_caption(name):
+    (caption,) = [
+        line for line in Path("comparison/captions.md").read_text("utf-8").splitlines() if f"**{name}." in line
+    ]
+    return caption
+
+
+def write_curve(name, steps, values, tag=RETURN, **flags):
+    """Write a finished run whose last step is the curve's."""
+    flags |= {"total_timesteps": steps[-1], "log_frequency": steps[-1]}
+    run_dir = write_native_run(name, values[-1], steps[-1], log_events=False, **flags)
+    points = [(tag, step, value) for step, value in zip(steps, values, strict=True)]
+    write_events(run_dir, [*points, (EVALUATION, steps[-1], values[-1])], first_step=1)
+
+
+def test_missing_evaluation_is_interpolated_only_in_mean(figures):
+    write_curve(1, [1000, 2000, 3000], [10, 20, 30], EVALUATION)
+    write_curve(2, [1000, 3000], [20, 200], EVALUATION, seed=2)
+    run_compare()
+    assert figures["evaluation_curves"].axes[0].lines[1].get_xydata().tolist() == [[1000, 20], [3000, 200]]
+    assert [point[:2] for point in read_curve(seed="2")] == [[1000, 20], [3000, 200]]
+    assert [point[:2] for point in read_curve(statistic="mean")] == [[1000, 15], [2000, 65], [3000, 115]]
+    caption = read_caption("evaluation_curves")
+    assert "interpolated linearly" in caption and "needs 3 or more seeds" in caption
+
+
+@pytest.mark.parametrize("pool", [(), ("total-timesteps",)])
+def test_short_run_keeps_its_shape_beside_long_run(pool):
+    for env_id in "A", "B":
+        for seed, last_step in enumerate([100_000, 10_000_000]):
+            steps = range(last_step // 400, last_step + 1, last_step // 400)
+            write_curve(f"{env_id}{seed}", steps, np.linspace(0.05, 20, 400), env_id=env_id, seed=seed)
+    Path("ranges.csv").write_text("env_id,low,high\nA,0,100\nB,0,100")
+    run_compare(normalize=Path("ranges.csv"), pool=pool)
+
+    short, long = (np.array(read_curve(tag=RETURN, env="A", seed=seed))[:, :2].T for seed in "01")
+    assert short.shape == long.shape == (2, 50)
+    np.testing.assert_allclose([short[1], long[1]], [short[0] / 5000, long[0] / 500_000], rtol=1e-5)
+    steps, iqm = np.array(read_curve(tag=RETURN, statistic="iqm"))[:, :2].T
+    is_short = steps <= 100_000
+    assert is_short.sum() >= 40
+    slope = (1 / 5000 + 1 / 500_000) / 2 if pool else 1 / 5000
+    np.testing.assert_allclose(iqm[is_short], slope * steps[is_short], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("smoothing", "point_count", "first_point"), [(None, 12, [5, 5]), (0, 100, [1, 1]), (0.5, 2, [25.5, 25.5])]
+)
+def test_smoothing_sets_bin_width(smoothing, point_count, first_point):
+    write_curve(1, range(1, 101), range(1, 101))
+    run_compare(smoothing=smoothing)
+    for statistic in "run", "mean":
+        points = read_curve(tag=RETURN, statistic=statistic)
+        assert (len(points), points[0][:2]) == (point_count, first_point)
+
+
+def test_seeds_set_axes_whether_or_not_their_lines_are_hidden(figures):
+    for seed, score in enumerate([0, 10, 20]):
+        write_curve(seed, [50, 100], [0, score], EVALUATION, seed=seed)
+    for seed_lines, line_count, caption in (True, 4, "Thin lines: 3 seeds."), (False, 1, "Line: the mean of 3 seeds"):
+        run_compare(seed_lines=seed_lines)
+        (axis,) = figures["evaluation_curves"].axes
+        assert (len(axis.lines), axis.get_ylim()) == (line_count, (-1, 21))
+        assert axis.collections[0].get_paths()[0].get_extents().intervaly == pytest.approx([-14.84, 34.84], abs=0.01)
+        assert caption in read_caption("evaluation_curves") and "interpolated" not in read_caption("evaluation_curves")
+    assert figures["final_scores"].axes[0].get_ylim() == (-2, 22)
+
+
+def test_normalize_file_gives_aggregates_on_any_envs(figures, capsys):
+    for index, (env_id, score) in enumerate([("A", 10), ("A", 20), ("B", 100), ("B", 300), ("C", 0)]):
+        write_native_run(index, score, env_id=env_id, seed=index)
+    Path("ranges.csv").write_text("env_id,low,high\nA,10,20\nB,-100,100\nUnused,0,1")
+    assert run_compare(normalize=Path("ranges.csv"))["Normalized, %"] == [["dqn", "4", "2", "100.0", "100.0"]]
+    assert "does not list these envs: C" in capsys.readouterr().err
+    assert read_csv("scores.csv", "normalized") == [["0.0"], ["1.0"], ["1.0"], ["2.0"], [""]]
+    assert read_curve(statistic="iqm")[-1][:2] == [100, 100]
+    assert figures["by_game"].axes[0].lines[0].get_xdata() == pytest.approx([150, 50, 100])
+    profile = figures["performance_profile"].axes[0]
+    assert (profile.get_xlabel(), profile.lines[0].get_xdata().tolist()) == ("Normalized score (%)", [0, 0, 100, 200])
+    captions = Path("comparison/captions.md").read_text("utf-8")
+    assert "human" not in captions and "needs 3 or more seeds on every env" in read_caption("across_games")
+
+
+def test_aggregates_need_common_envs(capsys):
+    Path("means.csv").write_text("label,env_id,score\nx,Pong-v4,1\ny,Breakout-v4,1")
+    assert "Human-normalized, %" not in run_compare((), published_scores=(Path("means.csv"),))
+    assert "fewer than 2 envs in common" in capsys.readouterr().err
+
+
+def test_only_renamed_labels_have_math(figures):
+    math_name, text_label = r"Q($\lambda$) 5% \$", r"$\bad$"
+    rows = [f"{label},A,{seed},{sign * seed}" for label, sign in (("q", 1), (text_label, -1)) for seed in (1, 2, 6)]
+    Path("runs.csv").write_text("\n".join(["label,env_id,seed,score", *rows]))
+    tables = run_compare((), published_scores=(Path("runs.csv"),), rename={"q": math_name})
+    assert tables["X"][0][:2] == [math_name, r"\$\\bad\$"]
+
+    legend_texts = figures["final_scores"].legends[0].texts
+    assert [(text.get_text(), text.get_parse_math()) for text in legend_texts] == [
+        (math_name, True),
+        (text_label, False),
+    ]
+    axis = figures["improvement"].axes[0]
+    assert [side.get_yticklabels()[0].get_parse_math() for side in (axis, *axis.child_axes)] == [True, False]
+
+    lines = Path("comparison/scores.tex").read_text("utf-8").splitlines()
+    assert lines[lines.index(r"\toprule") - 1 : lines.index(r"\bottomrule")] == [
+        r"\begin{tabular}{lrr}",
+        r"\toprule",
+        r"Score & Q($\lambda$) 5{\%} {\$} & {\$}{\textbackslash}bad{\$} \\",
+        r"\midrule",
+        r"A & 3.00 $\pm$ 6.57 & $-$3.00 $\pm$ 6.57 \\",
+    ]
+    assert [line for line in lines if line.startswith(r"\label")] == [r"\label{tab:scores}", r"\label{tab:improvement}"]
+
+
+def test_math_label_wraps_only_outside_math():
+    label = r"Q at $a + b + c$ or $d$"
+    assert plots.FigureWriter(Path(), math_labels={label}).wrap_label(label, 0.3) == "Q at\n$a + b + c$\nor $d$"
 
 
 def test_published_curves_and_tags_are_plotted(capsys, figures):
@@ -257,6 +384,10 @@ def test_figure_is_saved_as_png_and_vector_pdf(capsys):
         ({"rename": {"c": "d"}}, "--rename: no algorithm has the label 'c'"),
         ({"rename": {"a": "b"}}, "--rename: 'b' must be nonempty and unique"),
         ({"tags": ("loss",)}, f"no run has the scalar 'loss'. Logged tags include {RETURN}"),
+        ({"rename": {"a": r"$\lamda$"}}, r"(?s)--rename: the math in '\$\\lamda\$' is invalid.*Unknown symbol"),
+        ({"smoothing": 0.99}, "--smoothing must be 0, or from 0.0001 to 0.5, got 0.99"),
+        ({"smoothing": math.nan}, "--smoothing must be 0"),
+        ({"normalize": Path("ranges.csv")}, "--normalize must list at least 2 of the compared envs, which are Pong."),
         ({"width": math.nan}, "--width must be from 2 to 30 inches"),
         ({"published_scores": (Path("a.csv"),)}, "the label 'a' of published results is already in use"),
     ],
@@ -265,6 +396,7 @@ def test_invalid_flags_are_rejected_before_writing(changes, message):
     for name in "ab":
         write_native_run(name, 0, exp_name=name)
     Path("a.csv").write_text(f"env_id,seed,score\n{PONG},1,0")
+    Path("ranges.csv").write_text(f"env_id,low,high\n{PONG},0,1\nOther-v0,0,1")
     with pytest.raises(SystemExit, match=message):
         run_compare(**changes)
     assert not Path("comparison").exists()

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from dqn_tools.final_scores import Result
+from dqn_tools.normalization import read_normalization
 from dqn_tools.published import read_curves, read_scores
 
 
@@ -99,3 +100,25 @@ def test_ids_of_one_game_are_merged(capsys):
 def test_invalid_scores_are_rejected(text, message):
     with pytest.raises(SystemExit, match=message):
         read_scores([write_csv(text)])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "env_id,low,high\nMinAtar/A-v1,-0.5,1200\nALE/Pong-v5,-21,21",
+        "\ufeffRanges\r\n\r\nHigh;Env ID;Low;score\r\n1.200;MinAtar/A-v1;-0,5;\r\n21;Pong;-21;\r\n21;Pong-v4;-21;\r\n",
+    ],
+)
+def test_normalization_file_gives_range_by_env(text):
+    assert read_normalization(write_csv(text)).ranges == {"MinAtar/A-v1": (-0.5, 1200), "Pong": (-21, 21)}
+
+
+def test_invalid_normalization_file_is_rejected():
+    messages = {
+        "A,2,2": "line 2: high must be greater than low, got low=2 and high=2",
+        "A,0,1\nA,0,2": "line 3: A already has another low and high",
+        "A,,1": "line 2: the low '' must be a plain number",
+    }
+    for rows, message in messages.items():
+        with pytest.raises(SystemExit, match=message):
+            read_normalization(write_csv(f"env_id,low,high\n{rows}"))

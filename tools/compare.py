@@ -14,18 +14,22 @@ import tyro
 
 from dqn_tools import aggregates, published, score_plots, score_tables
 from dqn_tools.console import escape_markdown, exit_with_error, parse_arguments, run_command
-from dqn_tools.curve_reports import IQM_FIGURES, MEAN_FIGURES, TAG_FIGURE_PREFIX, report_curves
-from dqn_tools.curves import XAxis, write_curves_csv
+from dqn_tools.curve_reports import IQM_FIGURES, MEAN_FIGURES, TAG_FIGURE_PREFIX, report_iqm_curves, report_mean_curves
+from dqn_tools.curves import CurveOptions, XAxis, write_curves_csv
 from dqn_tools.final_scores import ResultsByEnv, Scores, collect_scores
 from dqn_tools.human_scores import get_env_name
+from dqn_tools.intervals import IntervalMethod
+from dqn_tools.label_math import find_math_labels
 from dqn_tools.labels import apply_labels, select_labels
+from dqn_tools.normalization import HUMAN_NORMALIZATION, Normalization, read_normalization, validate_normalized_envs
 from dqn_tools.plots import SUFFIXES, FigureWriter, assign_styles
 from dqn_tools.run_groups import Groups, flatten_groups, group_runs
 from dqn_tools.run_search import find_runs, validate_tags
-from dqn_tools.seed_statistics import IntervalMethod
+from dqn_tools.table_formats import Table, format_latex, format_markdown
 
 FIGURES = *MEAN_FIGURES, *IQM_FIGURES, "final_scores", "by_game", "across_games", "performance_profile", "improvement"
-TEXT_FILES = "scores.md", "scores.csv", "curves.csv", "captions.md"
+TEXT_FILES = "scores.md", "scores.tex", "scores.csv", "curves.csv", "captions.md"
+MIN_SMOOTHING, MAX_SMOOTHING = 0.0001, 0.5
 
 
 @dataclass
@@ -33,11 +37,14 @@ class Args:
     run_dirs: tyro.conf.Positional[tuple[Path, ...]] = ()  # run directories, or directories with runs at any depth
     out: Path = Path("comparison")  # gets the figures as PNG and PDF, their captions, the tables and the CSV files
     select: tuple[str, ...] = ()  # show only these labels, in this order
-    rename: dict[str, str] = field(default_factory=dict)  # pairs of a label and its new name: dqn_atari DQN
+    rename: dict[str, str] = field(default_factory=dict)  # pairs of a label and its new name, which may have $math$
     pool: tuple[str, ...] = ()  # also aggregate runs that differ in these flags: load-model
     tags: tuple[str, ...] = ()  # also plot these logged scalars: losses/td_loss
     x: XAxis = "steps"  # the curves' x axis; hours exclude pauses, and separate CPU runs from GPU runs
-    interval: IntervalMethod = "bootstrap"  # for the mean on one env; aggregates across envs always use the bootstrap
+    smoothing: float | None = None  # the fraction of a run that each point averages; None: depends on its length
+    seed_lines: bool = True  # draw each seed's curve behind the mean
+    interval: IntervalMethod = "student"  # student: t and binomial intervals, made for few seeds; bootstrap: rliable's
+    normalize: Path | None = None  # for aggregates across envs: a CSV file with env_id, low, high; None: Atari's scores
     width: float | None = None  # of each figure, in inches; None: 3.3 for one panel, 6.75 for more
     height: float | None = None  # of each figure, in inches; None: depends on its content
     published: Path | None = None  # curves to draw beside the runs': a CSV file with label, env_id, step, score
@@ -50,6 +57,7 @@ class Comparison:
     groups: Groups
     published_curves: published.PublishedCurves  # by env name
     published_results: ResultsByEnv
+    normalization: Normalization
 
 
 def validate_args(args: Args) -> None:
@@ -63,9 +71,12 @@ def validate_args(args: Args) -> None:
     for flag, inches, minimum in ("--width", args.width, 2), ("--height", args.height, 1):
         if inches is not None and not minimum <= inches <= 30:
             exit_with_error(f"{flag} must be from {minimum} to 30 inches, got {inches}")
+    if args.smoothing and not MIN_SMOOTHING <= args.smoothing <= MAX_SMOOTHING:
+        exit_with_error(f"--smoothing must be 0, or from {MIN_SMOOTHING} to {MAX_SMOOTHING}, got {args.smoothing}")
 
 
 def load_comparison(args: Args) -> Comparison:
+    normalization = read_normalization(args.normalize.expanduser()) if args.normalize else HUMAN_NORMALIZATION
     curves = published.read_curves(args.published.expanduser()) if args.published else {}
     results, result_labels = published.read_scores([path.expanduser() for path in args.published_scores])
     groups: Groups = {}
@@ -81,9 +92,12 @@ def load_comparison(args: Args) -> Comparison:
     run_labels = sorted({label for _, label, _ in flatten_groups(groups)})
     published_labels = dict.fromkeys([*result_labels, *(label for by_label in curves.values() for label in by_label)])
     names = select_labels([*run_labels, *published_labels], args.rename, args.select)
-    return Comparison(
-        list(names.values()), apply_labels(groups, names), apply_labels(curves, names), apply_labels(results, names)
-    )
+
+    groups = apply_labels(groups, names)
+    results = apply_labels(results, names)
+    if args.normalize:
+        validate_normalized_envs(normalization, groups.keys() | results.keys())
+    return Comparison(list(names.values()), groups, apply_labels(curves, names), results, normalization)
 
 
 def clear_outputs(output_directory: Path, input_files: list[Path]) -> None:
@@ -97,19 +111,37 @@ def clear_outputs(output_directory: Path, input_files: list[Path]) -> None:
         path.unlink()
 
 
-def report_scores(writer: FigureWriter, scores: Scores, method: IntervalMethod) -> list[str]:
-    """Save the figures of final scores, and return their tables. The last item names any protocol differences."""
-    sections = [score_tables.format_envs_table(scores)] if scores.published or len(scores.by_env) > 1 else []
+def report_curves(writer: FigureWriter, comparison: Comparison, args: Args) -> None:
+    options = CurveOptions(args.x, args.interval, args.smoothing, args.seed_lines)
+    curves = report_mean_curves(writer, comparison.groups, comparison.published_curves, args.tags, options)
+    curves += report_iqm_curves(writer, comparison.groups, comparison.normalization, options)
+    write_curves_csv(curves, args.x, writer.output_directory / "curves.csv")
+
+
+def report_scores(
+    writer: FigureWriter, scores: Scores, normalization: Normalization, method: IntervalMethod
+) -> tuple[list[Table], str]:
+    """Save the figures of final scores and scores.tex. Return the tables of scores.md, and any protocol differences."""
     score_plots.plot_final_scores(writer, scores, method)
-    if normalized := aggregates.normalize_scores(scores):
-        score_plots.plot_games(writer, normalized, scores)
-        sections.append(aggregates.report_aggregates(writer, scores, normalized))
-    aggregates.report_performance_profile(writer, scores, normalized)
-    sections += [aggregates.report_improvement(writer, scores), score_tables.format_protocols_table(scores)]
-    return [*sections, score_tables.format_protocol_differences(scores, is_normalized=bool(normalized))]
+    summaries = {}
+    normalized = aggregates.normalize_scores(scores, normalization)
+    if normalized:
+        score_plots.plot_games(writer, normalized, scores, normalization)
+        summaries["aggregates"] = aggregates.report_aggregates(writer, scores, normalized, normalization, method)
+    aggregates.report_performance_profile(writer, scores, normalized, normalization, method)
+    if improvement := aggregates.report_improvement(writer, scores, method):
+        summaries["improvement"] = improvement
+
+    latex = format_latex({"scores": score_tables.make_envs_table(scores, method)} | summaries, writer.math_labels)
+    write_sections(writer.output_directory / "scores.tex", [latex])
+
+    tables = [score_tables.make_envs_table(scores)] if scores.published or len(scores.by_env) > 1 else []
+    tables += [*summaries.values(), score_tables.make_protocols_table(scores)]
+    is_human_normalized = bool(normalized) and normalization is HUMAN_NORMALIZATION
+    return tables, score_tables.format_protocol_differences(scores, is_human_normalized)
 
 
-def write_markdown(path: Path, sections: list[str]) -> str:
+def write_sections(path: Path, sections: list[str]) -> str:
     text = "\n\n".join(filter(None, sections))
     path.write_text(f"{text}\n", encoding="utf-8")
     return text
@@ -117,21 +149,28 @@ def write_markdown(path: Path, sections: list[str]) -> str:
 
 def main(args: Args) -> None:
     validate_args(args)
-    comparison, output_directory = load_comparison(args), args.out.expanduser()
+    math_labels = find_math_labels(args.rename.values())
+    comparison = load_comparison(args)
     groups, labels = comparison.groups, comparison.labels
     scores = collect_scores(groups, comparison.published_results, labels)
-    clear_outputs(output_directory, [*args.published_scores, *filter(None, [args.published])])
+    output_directory = args.out.expanduser()
+    clear_outputs(output_directory, [*args.published_scores, *filter(None, [args.published, args.normalize])])
 
-    writer = FigureWriter(output_directory, args.width, args.height, assign_styles(labels))
+    writer = FigureWriter(output_directory, args.width, args.height, assign_styles(labels), math_labels)
     if groups:
-        score_tables.write_scores_csv(groups, scores.metric, output_directory / "scores.csv")
-        curves = report_curves(writer, groups, comparison.published_curves, args.tags, args.x, args.interval)
-        write_curves_csv(curves, args.x, output_directory / "curves.csv")
-    score_sections = report_scores(writer, scores, args.interval) if scores.by_env else []
+        score_tables.write_scores_csv(groups, scores.metric, comparison.normalization, output_directory / "scores.csv")
+        report_curves(writer, comparison, args)
+    tables: list[Table] = []
+    protocol_differences = ""
+    if scores.by_env:
+        tables, protocol_differences = report_scores(writer, scores, comparison.normalization, args.interval)
+    if runs_table := score_tables.make_runs_table(groups, scores, labels, args.interval):
+        tables.insert(0, runs_table)
+
     captions = [f"**{name}.** {escape_markdown(caption)}" for name, caption in writer.captions.items()]
-    write_markdown(output_directory / "captions.md", [*captions, *score_sections[-1:]])
-    runs_table = score_tables.format_runs_table(groups, scores, labels, args.interval)
-    text = write_markdown(output_directory / "scores.md", [runs_table, *score_sections])
+    write_sections(output_directory / "captions.md", [*captions, protocol_differences])
+    sections = [format_markdown(table, math_labels) for table in tables]
+    text = write_sections(output_directory / "scores.md", [*sections, protocol_differences])
     print(f"{text}\n\nThe figures, their captions and these tables are in {output_directory}")
 
 

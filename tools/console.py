@@ -65,9 +65,9 @@ def escape_markdown(text: str) -> str:
     return re.sub(r"[\\|<>*`\[\]$~]|(?<!\w)_+|_+(?!\w)", lambda match: "\\" + "\\".join(match[0]), text)
 
 
-def format_markdown_table(rows: Sequence[Sequence[str]]) -> str:
+def format_markdown_table(rows: Sequence[Sequence[str]], escape: Callable[[str], str] = escape_markdown) -> str:
     """The first row is the header. Markdown syntax in the cells is escaped."""
-    rows = [[escape_markdown(" ".join(cell.split())) for cell in row] for row in rows]
+    rows = [[" ".join(escape(cell).split()) for cell in row] for row in rows]
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])], *rows[1:]]
     padded = [[name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True)] for name, *cells in lines]

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from dqn_tools.console import exit_with_error, print_warning
 
+NUMERIC_COLUMNS = "step", "score", "low", "high"
+
 
 @dataclass
 class Row:
@@ -77,10 +79,10 @@ def parse_number(text: str, decimal_separator: str, column: str) -> float | None
 def read_rows(path: Path, columns: Sequence[str]) -> list[Row]:
     """A file has one decimal separator. A number that is still ambiguous given all the others is rejected."""
     delimiter, rows = parse_table(path, columns)
-    if unscored := [row for row in rows if not row.cells["score"]]:
+    if unscored := [row for row in rows if "score" in columns and not row.cells["score"]]:
         print_warning(f"Skipped rows without a score: {len(unscored)}, the first at {unscored[0].location}")
-    rows = [row for row in rows if row.cells["score"]]
-    cells = [(row, name, row.cells[name]) for row in rows for name in ("step", "score") if name in columns]
+        rows = [row for row in rows if row.cells["score"]]
+    cells = [(row, name, row.cells[name]) for row in rows for name in NUMERIC_COLUMNS if name in columns]
     separators, deciding_text = ".,", ""
     for row, name, text in cells:
         possible = "".join(separator for separator in ".," if parse_number(text, separator, name) is not None)

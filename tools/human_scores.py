@@ -6,7 +6,7 @@ argument atari100k the 26 of that benchmark.
 """
 
 import re
-from typing import Any, Literal
+from typing import Literal
 
 import tyro
 
@@ -95,12 +95,6 @@ def get_default_sticky_probability(env_id: str) -> float | None:
     if parsed := parse_atari_id(env_id):
         return 0.0 if parsed[1] == 4 else 0.25
     return None
-
-
-def normalize_score(game: str, score: Any) -> Any:
-    """Map a number or an array to the scale on which a random policy scores 0 and the human tester 1."""
-    random, human = RANDOM_AND_HUMAN[game]
-    return (score - random) / (human - random)
 
 
 def main(suite: tyro.conf.Positional[Literal["atari57", "atari100k"]] = "atari57") -> None:

@@ -1,27 +1,32 @@
 """The style and layout that all figures share. Sizes are in inches, at print size."""
 
 import math
+import re
 import textwrap
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import FillBetweenPolyCollection
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
 from dqn_tools.console import print_warning
+from dqn_tools.label_math import MATH_PATTERN, split_math
 
 Style = dict[str, Any]  # Line2D properties
 
@@ -72,9 +77,13 @@ def assign_styles(labels: Iterable[str]) -> dict[str, Style]:
     return dict(zip(labels, styles, strict=False))
 
 
-def measure_text_width(text: str) -> float:
+def measure_text_width(text: str, parse_math: bool = False) -> float:
     font = FontProperties(size=FONT_SIZE)
-    return max(text_to_path.get_text_width_height_descent(line, font, False)[0] for line in text.split("\n")) / 72
+    widths = []
+    for line in text.split("\n"):
+        has_math = parse_math and len(split_math(line)) > 1
+        widths.append(text_to_path.get_text_width_height_descent(line, font, has_math)[0])
+    return max(widths) / 72
 
 
 def wrap_text(text: str, width: float) -> str:
@@ -83,6 +92,17 @@ def wrap_text(text: str, width: float) -> str:
         character_count = max(int(character_count / min(excess, 1.1)), 1)
         wrapped = textwrap.fill(text, character_count)
     return wrapped
+
+
+def wrap_math_text(text: str, width: float) -> str:
+    """Break lines only at the spaces outside math."""
+    lines: list[str] = []
+    for word in re.findall(rf"(?:{MATH_PATTERN}|\S)+", text):
+        if lines and measure_text_width(f"{lines[-1]} {word}", parse_math=True) <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return "\n".join(lines)
 
 
 def count_lines(texts: Iterable[str]) -> int:
@@ -99,6 +119,16 @@ def label_axes(figure: Figure, x_label: str, y_label: str) -> None:
     if x_label:
         figure.supxlabel(x_label)
     figure.supylabel(y_label, multialignment="center")
+
+
+def draw_clipped_band(axis: Axes, x: Any, low: Any, high: Any, run_values: np.ndarray, style: Style) -> None:
+    """The band extends the y axis only within the range of `run_values`. The axes clip the rest."""
+    if not np.isfinite(low).any():
+        return
+    x, low, high = np.broadcast_arrays(x, low, high)
+    axis.add_collection(FillBetweenPolyCollection("x", x, low, high, linewidth=0, **style), autolim=False)
+    y_limits = np.clip([low.min(), high.max()], run_values.min(), run_values.max())
+    axis.update_datalim([(x[0], y) for y in y_limits])
 
 
 def apply_layout(figure: Figure, name: str) -> None:
@@ -128,6 +158,7 @@ class FigureWriter:
     width: float | None = None  # None: COLUMN_WIDTH for one panel, PAGE_WIDTH for more
     height: float | None = None  # None: depends on the content
     styles: dict[str, Style] = field(default_factory=dict)  # by label
+    math_labels: Collection[str] = ()  # any other label is plain text
     captions: dict[str, str] = field(default_factory=dict)  # of the saved figures, by name
 
     def get_width(self, panel_count: int) -> float:
@@ -156,6 +187,17 @@ class FigureWriter:
             columns = axis.get_gridspec().ncols  # type: ignore[union-attr]
             axis.set_title(wrap_text(title, self.get_width(len(axes)) / columns - 0.2))
 
+    def measure_label_width(self, label: str, text: str) -> float:
+        """`text` is `label`, which may have been wrapped."""
+        return measure_text_width(text, parse_math=label in self.math_labels)
+
+    def wrap_label(self, label: str, width: float) -> str:
+        return wrap_math_text(label, width) if label in self.math_labels else wrap_text(label, width)
+
+    def enable_math(self, texts: Iterable[Text], labels: Iterable[str]) -> None:
+        for text, label in zip(texts, labels, strict=True):
+            text.set_parse_math(label in self.math_labels)
+
     def make_handles(self, labels: Iterable[str], **properties: Any) -> dict[str, Artist]:
         """Legend entries for `labels`, in display order."""
         labels = set(labels)
@@ -164,17 +206,18 @@ class FigureWriter:
     def add_legend(self, figure: Figure, handles: Mapping[str, Artist]) -> None:
         """Above the panels, in as many columns as fit. The figure grows unless `height` is set."""
         width, handle_width = figure.get_figwidth(), 0.42
-        labels = [wrap_text(label, width - handle_width) for label in handles]
-        widths = [measure_text_width(label) + handle_width for label in labels]
+        labels = list(handles)
+        texts = {label: self.wrap_label(label, width - handle_width) for label in labels}
+        widths = [self.measure_label_width(label, texts[label]) + handle_width for label in labels]
         for rows in range(1, len(labels) + 1):
             columns = math.ceil(len(labels) / rows)
             if sum(max(widths[column::columns]) for column in range(columns)) <= width:
                 break
-        order = [index for column in range(columns) for index in range(column, len(labels), columns)]  # row-major
-        artists = list(handles.values())
-        legend = figure.legend(
-            [artists[i] for i in order], [labels[i] for i in order], loc="outside upper center", ncols=columns
-        )
+
+        ordered = [label for column in range(columns) for label in labels[column::columns]]  # row-major
+        artists = [handles[label] for label in ordered]
+        legend = figure.legend(artists, [texts[label] for label in ordered], loc="outside upper center", ncols=columns)
+        self.enable_math(legend.get_texts(), ordered)
         if not self.height:
             figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 

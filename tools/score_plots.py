@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, SymmetricalLogLocator
 
 from dqn_tools.final_scores import Scores
+from dqn_tools.intervals import Estimate, IntervalMethod, describe_interval, estimate_statistic
+from dqn_tools.normalization import HUMAN_NORMALIZATION, Normalization
 from dqn_tools.plots import (
     COLUMN_WIDTH,
     LINE_HEIGHT,
@@ -16,22 +17,14 @@ from dqn_tools.plots import (
     FigureWriter,
     Style,
     count_lines,
+    draw_clipped_band,
     label_axes,
-    measure_text_width,
     wrap_text,
 )
-from dqn_tools.seed_statistics import (
-    Estimate,
-    IntervalMethod,
-    compute_mean_ci,
-    compute_performance_profile,
-    compute_stratified_bootstrap,
-    describe_interval,
-)
+from dqn_tools.seed_statistics import compute_performance_profile
 
 ScoreTable = dict[str, dict[str, np.ndarray]]  # label -> env name -> one score per run; all labels have the same envs
 
-NORMALIZED_LABEL = "Human-normalized score (%)"
 MAX_BAND_THRESHOLDS = 100
 
 
@@ -40,9 +33,8 @@ def plot_final_scores(writer: FigureWriter, scores: Scores, method: IntervalMeth
     for axis, (env, by_label) in zip(axes, scores.by_env.items(), strict=True):
         for label in by_label:
             x, values, style = scores.labels.index(label), scores.get_values(env, label), writer.styles[label]
-            mean, low, high = compute_mean_ci(values, method)
-            if not np.isnan(low):
-                axis.fill_between([x - 0.3, x + 0.3], low, high, color=style["color"], alpha=0.22, linewidth=0)
+            mean, low, high = estimate_statistic("mean", [values], method)
+            draw_clipped_band(axis, [x - 0.3, x + 0.3], low, high, values, {"color": style["color"], "alpha": 0.22})
             axis.plot([x - 0.3, x + 0.3], [mean, mean], color=style["color"], solid_capstyle="butt")
             offsets = np.linspace(-0.3, 0.3, len(values) + 2)[1:-1]
             fill_color = "white" if label in scores.means_only else style["color"]
@@ -56,8 +48,11 @@ def plot_final_scores(writer: FigureWriter, scores: Scores, method: IntervalMeth
     handles = writer.make_handles(scores.labels, linestyle="")
     handles |= writer.make_handles(scores.means_only, linestyle="", markerfacecolor="white")
     writer.add_legend(figure, handles)
-    caption = f"{scores.metric.capitalize()}. Markers: runs. Line: their mean. Box: {describe_interval(method)}."
-    writer.save(figure, "final_scores", caption + " Open markers: published means." * bool(scores.means_only))
+    caption = f"{scores.metric.capitalize()}. Markers: runs. Line: their mean."
+    caption += f" Box, clipped by the axes: {describe_interval('mean', method)}."
+    if scores.means_only:
+        caption += " Open markers: published means."
+    writer.save(figure, "final_scores", caption)
 
 
 def use_symlog_scale(axis: Axes) -> None:
@@ -75,11 +70,12 @@ def use_symlog_scale(axis: Axes) -> None:
         axis.autoscale(axis="x")
 
 
-def plot_games(writer: FigureWriter, table: ScoreTable, scores: Scores) -> None:
-    """One row per game, sorted by the first algorithm's mean, and a last row for the medians."""
+def plot_games(writer: FigureWriter, table: ScoreTable, scores: Scores, normalization: Normalization) -> None:
+    """One row per env, sorted by the first algorithm's mean, and a last row for the medians."""
     first = next(iter(table.values()))
     games = sorted(first, key=lambda game: -first[game].mean())
-    figure, (axis,) = writer.create_subplots(1, panel_height=0.5 + LINE_HEIGHT * len(games))
+    names = [wrap_text(game, 0.45 * writer.get_width(1)) for game in games]
+    figure, (axis,) = writer.create_subplots(1, panel_height=0.5 + LINE_HEIGHT * len(games) * count_lines(names))
     y = [*range(len(games)), len(games) + 0.5]
     handles = {}
     for label, by_game in table.items():
@@ -87,14 +83,15 @@ def plot_games(writer: FigureWriter, table: ScoreTable, scores: Scores) -> None:
         style: Style = writer.styles[label] | {"linestyle": "", "markersize": 4, "markeredgewidth": 0.7}
         style |= {"fillstyle": "none"} if label in scores.means_only else {"zorder": 3}
         (handles[label],) = axis.plot([*means, np.median(means)], y, **style)
-    axis.set_yticks(y, [*games, "Median"])
+    axis.set_yticks(y, [*names, "Median"])
     axis.get_yticklabels()[-1].set_fontweight("bold")
-    axis.set(ylim=(y[-1] + 0.7, -0.7), xlabel=NORMALIZED_LABEL)
+    axis.set(ylim=(y[-1] + 0.7, -0.7), xlabel=normalization.format_axis_label())
     for level in 0, 100:
         axis.axvline(level, color="0.6", linewidth=0.6, zorder=1)
-    use_symlog_scale(axis)
+    if normalization is HUMAN_NORMALIZATION:
+        use_symlog_scale(axis)
     writer.add_legend(figure, handles)
-    writer.save(figure, "by_game", "Mean over each game's seeds. A random policy scores 0% and a human tester 100%.")
+    writer.save(figure, "by_game", f"Mean over each {normalization.env_noun}'s seeds. {normalization.description}")
 
 
 def draw_intervals(axis: Axes, estimates: Sequence[Estimate], colors: Sequence[str]) -> None:
@@ -110,26 +107,32 @@ def draw_intervals(axis: Axes, estimates: Sequence[Estimate], colors: Sequence[s
     axis.grid(visible=False, axis="y")
 
 
-def set_row_labels(axis: Axes, labels: Sequence[str]) -> None:
-    axis.set_yticks(range(len(labels)), labels, fontsize="medium")
+def set_row_labels(writer: FigureWriter, axis: Axes, labels: Sequence[str], texts: Sequence[str]) -> None:
+    """`texts` are the wrapped `labels`."""
+    axis.set_yticks(range(len(texts)), texts, fontsize="medium")
     axis.tick_params(axis="y", length=0)
+    writer.enable_math(axis.get_yticklabels(), labels)
 
 
-def plot_aggregates(writer: FigureWriter, estimates: dict[str, dict[str, Estimate]], caption: str) -> None:
+def plot_aggregates(
+    writer: FigureWriter, estimates: dict[str, dict[str, Estimate]], x_label: str, caption: str
+) -> None:
     """`estimates` maps each statistic's name to its estimate by label."""
     labels = list(next(iter(estimates.values())))
-    row_labels = [wrap_text(label, 0.4 * writer.get_width(len(estimates))) for label in labels]
+    row_labels = [writer.wrap_label(label, 0.4 * writer.get_width(len(estimates))) for label in labels]
     height = 0.45 + len(labels) * (0.08 + LINE_HEIGHT * count_lines(row_labels))
     figure, axes = writer.create_subplots(len(estimates), height, columns=len(estimates))
     for axis, (name, by_label) in zip(axes, estimates.items(), strict=True):
         draw_intervals(axis, list(by_label.values()), [writer.styles[label]["color"] for label in labels])
         axis.set_title(name)
-    set_row_labels(axes[0], row_labels)
-    figure.supxlabel(NORMALIZED_LABEL)
+    set_row_labels(writer, axes[0], labels, row_labels)
+    figure.supxlabel(x_label)
     writer.save(figure, "across_games", caption)
 
 
-def plot_performance_profile(writer: FigureWriter, table: ScoreTable, scores: Scores, x_label: str) -> None:
+def plot_performance_profile(
+    writer: FigureWriter, table: ScoreTable, scores: Scores, x_label: str, method: IntervalMethod
+) -> None:
     figure, (axis,) = writer.create_subplots(1)
     all_scores = {label: np.unique(np.concatenate(list(by_env.values()))) for label, by_env in table.items()}
     limits = min(values[0] for values in all_scores.values()), max(values[-1] for values in all_scores.values())
@@ -141,36 +144,41 @@ def plot_performance_profile(writer: FigureWriter, table: ScoreTable, scores: Sc
         fractions = [1, *compute_performance_profile(thresholds, *strata)]
         (handles[label],) = axis.step([thresholds[0], *thresholds], fractions, where="post", **style)
         thresholds = np.unique(np.quantile(thresholds, np.linspace(0, 1, MAX_BAND_THRESHOLDS), method="nearest"))
-        _, low, high = compute_stratified_bootstrap(partial(compute_performance_profile, thresholds), strata)
+        _, low, high = estimate_statistic("profile", strata, method, thresholds)
         if np.isfinite(low).all():
             axis.fill_between(thresholds, low, high, step="post", color=style["color"], alpha=0.16, linewidth=0)
     label_axes(figure, wrap_text(x_label, 0.8 * figure.get_figwidth()), "Fraction of runs above")
     axis.set_ylim(-0.03, 1.03)
-    if x_label == NORMALIZED_LABEL:
+    if x_label == HUMAN_NORMALIZATION.format_axis_label():
         use_symlog_scale(axis)
     writer.add_legend(figure, handles)
     envs = list(next(iter(table.values())))
     caption = "Fraction of runs above each score, on " + (f"{len(envs)} envs." if len(envs) > 1 else f"{envs[0]}.")
-    caption += " Band: pointwise 95% stratified bootstrap interval." * bool(axis.collections)
-    caption += " Dashed: published means, not runs." * bool(scores.means_only & table.keys())
+    interval = describe_interval("profile", method, len(envs))
+    caption += f" Band: pointwise {interval}." if axis.collections else f" Too few seeds for a {interval}."
+    if scores.means_only & table.keys():
+        caption += " Dashed: published means, not runs."
     writer.save(figure, "performance_profile", caption)
 
 
 def plot_improvements(writer: FigureWriter, estimates: dict[tuple[str, str], Estimate], caption: str) -> None:
     """X is named on the left of each row, and Y on the right."""
-    if not writer.width and max(measure_text_width(label) for pair in estimates for label in pair) > COLUMN_WIDTH / 2:
+    x_labels, y_labels = zip(*estimates, strict=True)
+    label_width = max(writer.measure_label_width(label, label) for label in x_labels + y_labels)
+    if not writer.width and label_width > COLUMN_WIDTH / 2:
         writer = replace(writer, width=PAGE_WIDTH)
-    width = 0.3 * writer.get_width(1)
-    x_labels, y_labels = ([wrap_text(label, width) for label in side] for side in zip(*estimates, strict=True))
-    height = 0.4 + len(estimates) * (0.08 + LINE_HEIGHT * count_lines([*x_labels, *y_labels]))
+    x_texts = [writer.wrap_label(label, 0.3 * writer.get_width(1)) for label in x_labels]
+    y_texts = [writer.wrap_label(label, 0.3 * writer.get_width(1)) for label in y_labels]
+    height = 0.4 + len(estimates) * (0.08 + LINE_HEIGHT * count_lines(x_texts + y_texts))
+
     figure, (axis,) = writer.create_subplots(1, height)
     draw_intervals(axis, list(estimates.values()), [writer.styles[label]["color"] for label, _ in estimates])
     axis.axvline(0.5, color="0.6", linewidth=0.6, zorder=1)
     axis.set(xlim=(-0.03, 1.03), xticks=[0, 0.5, 1], xlabel="P(X > Y)")
     right_axis = axis.secondary_yaxis("right")
     right_axis.spines["right"].set_visible(False)
-    set_row_labels(axis, x_labels)
-    set_row_labels(right_axis, y_labels)  # type: ignore[arg-type]
+    set_row_labels(writer, axis, x_labels, x_texts)
+    set_row_labels(writer, right_axis, y_labels, y_texts)  # type: ignore[arg-type]
     axis.set_title("X", loc="left", x=-0.05, horizontalalignment="right", fontweight="bold")
     axis.set_title("Y", loc="right", x=1.05, horizontalalignment="left", fontweight="bold")
     writer.save(figure, "improvement", caption)
