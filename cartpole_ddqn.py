@@ -50,6 +50,7 @@ from dqn_replay import Batch, ReplayBuffer
 SCRIPT = Path(__file__)
 VALIDATION = ConfigDict(allow_inf_nan=False, extra="forbid", validate_assignment=True)
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
+LayerWidth = Annotated[int, Field(ge=1, le=16384)]
 
 
 @dataclass(config=VALIDATION)
@@ -60,7 +61,7 @@ class Hyperparameters:  # a resumed run must keep all of these
     double: bool = True  # the online network selects the target's action; otherwise this is plain DQN
     action_bins: Annotated[int, Field(ge=2, le=65535)] = 11  # evenly spaced values of a continuous action
     reward_scale: PositiveFloat = 1.0  # multiplies the training rewards, not the reported returns
-    hidden_sizes: tuple[Annotated[int, Field(ge=1, le=16384)], ...] = (64, 64)  # widths of the ReLU layers
+    hidden_sizes: tuple[LayerWidth, ...] = (64, 64)  # widths of the ReLU layers
     buffer_size: PositiveInt = 100_000  # replay buffer capacity, in steps
     learning_starts: NonNegativeInt = 1000  # steps before the first update; random unless --load-model
     train_frequency: PositiveInt = 2  # steps between updates
@@ -574,10 +575,11 @@ def load_torch_data(data: bytes, device: Any = "cpu") -> Any:
     """Runs no code from `data`. To load other types, register them with torch.serialization.add_safe_globals."""
     if zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load does not verify checksums
         raise ValueError("CRC mismatch")
-    multiarray = import_module("numpy._core.multiarray")  # has the functions that pickles of arrays call
-    types: Any = [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar]
-    types += [type(np.dtype(code)) for code in np.typecodes["All"]]
-    torch.serialization.add_safe_globals(types)
+    multiarray = np._core.multiarray  # type: ignore[attr-defined]  # pickles of arrays name its functions
+    dtypes = [type(np.dtype(code)) for code in np.typecodes["All"]]
+    torch.serialization.add_safe_globals(
+        [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar, *dtypes]
+    )
     return torch.load(io.BytesIO(data), device, weights_only=True)
 
 
@@ -685,6 +687,7 @@ class RunDirectory:
         config["step"] = agent.step
         config.setdefault("wandb_id", os.urandom(16).hex())
         if agent.step >= args.total_timesteps:
+            self.write("model.pt", serialize_weights(agent))  # it may be missing, or be from an unfinished checkpoint
             return
 
         snapshots = config.setdefault("code", [])
@@ -756,10 +759,8 @@ class Logger:
         self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|{rows}", agent.step)
 
         interval = 0.5 if sys.stderr.isatty() else 60
-        self.bar = tqdm(
-            initial=agent.step, total=args.total_timesteps, unit="step", mininterval=interval, disable=False
-        )
-        stack.enter_context(self.bar)
+        bar = tqdm(initial=agent.step, total=args.total_timesteps, unit="step", mininterval=interval, disable=False)
+        self.bar = stack.enter_context(bar)
 
     def log_scalars(self, step: int, scalars: dict) -> None:
         for tag, value in scalars.items():
@@ -783,7 +784,7 @@ class Logger:
         phase = "training" if agent.metrics else "warm-up"
         self.bar.desc = f"{phase}, replay buffer {replay.nbytes / 1e6:,.0f} of {forecast.nbytes / 1e6:,.0f} MB"
 
-    def log_episodes(self, step: int, episodes: Iterable[tuple]) -> None:
+    def log_episodes(self, step: int, episodes: Iterable) -> None:
         """Log the (return, length) of each episode that has just ended, and advance the progress bar."""
         for episodic_return, length in episodes:
             self.log_scalars(step, {"charts/episodic_return": episodic_return, "charts/episodic_length": length})
@@ -842,7 +843,7 @@ def check(args: Args) -> None:
 
     config = read_json(RunDirectory(args).path / "config.json")
     if args.end_lr_fraction == 0 and args.total_timesteps > config.get("schedule_steps", math.inf):
-        raise RunError(f"cannot extend the run: its learning rate decays to 0 at step {config['schedule_steps']}")
+        raise RunError("cannot extend the run, because --end-lr-fraction 0 has decayed its learning rate to 0")
 
 
 def train(args: Args, on_evaluation: Callable = lambda report: None) -> Path:

@@ -895,10 +895,11 @@ def load_torch_data(data: bytes, device: Any = "cpu") -> Any:
     """Runs no code from `data`. To load other types, register them with torch.serialization.add_safe_globals."""
     if zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load does not verify checksums
         raise ValueError("CRC mismatch")
-    multiarray = import_module("numpy._core.multiarray")  # has the functions that pickles of arrays call
-    types: Any = [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar]
-    types += [type(np.dtype(code)) for code in np.typecodes["All"]]
-    torch.serialization.add_safe_globals(types)
+    multiarray = np._core.multiarray  # type: ignore[attr-defined]  # pickles of arrays name its functions
+    dtypes = [type(np.dtype(code)) for code in np.typecodes["All"]]
+    torch.serialization.add_safe_globals(
+        [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar, *dtypes]
+    )
     return torch.load(io.BytesIO(data), device, weights_only=True)
 
 
@@ -1008,6 +1009,7 @@ class RunDirectory:
         config["step"] = agent.step
         config.setdefault("wandb_id", os.urandom(16).hex())
         if agent.step >= args.total_timesteps:
+            self.write("model.pt", serialize_weights(agent))  # it may be missing, or be from an unfinished checkpoint
             return
 
         snapshots = config.setdefault("code", [])
@@ -1079,10 +1081,8 @@ class Logger:
         self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|{rows}", agent.step)
 
         interval = 0.5 if sys.stderr.isatty() else 60
-        self.bar = tqdm(
-            initial=agent.step, total=args.total_timesteps, unit="step", mininterval=interval, disable=False
-        )
-        stack.enter_context(self.bar)
+        bar = tqdm(initial=agent.step, total=args.total_timesteps, unit="step", mininterval=interval, disable=False)
+        self.bar = stack.enter_context(bar)
 
     def log_scalars(self, step: int, scalars: dict) -> None:
         for tag, value in scalars.items():
@@ -1106,7 +1106,7 @@ class Logger:
         phase = "training" if agent.metrics else "warm-up"
         self.bar.desc = f"{phase}, replay buffer {replay.nbytes / 1e6:,.0f} of {forecast.nbytes / 1e6:,.0f} MB"
 
-    def log_episodes(self, step: int, episodes: Iterable[tuple]) -> None:
+    def log_episodes(self, step: int, episodes: Iterable) -> None:
         """Log the (return, length) of each episode that has just ended, and advance the progress bar."""
         for episodic_return, length in episodes:
             self.log_scalars(step, {"charts/episodic_return": episodic_return, "charts/episodic_length": length})

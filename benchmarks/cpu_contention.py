@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 import tyro
 from common import print_system_info, print_table, require_bench_extra
-from training import SCRIPT_FLAGS, time_run
+from training import get_script_flags, time_run
 
 
 @dataclass
@@ -28,7 +28,7 @@ def main(args: Args) -> None:
 
     def measure_throughput(runs: int = 1, **variables: str) -> float:
         """Return the mean of concurrent runs."""
-        flags = ["--env-id", args.env_id, *SCRIPT_FLAGS]
+        flags = ["--env-id", args.env_id, *get_script_flags(args.script)]
         with ThreadPoolExecutor(runs) as pool:
             timings = [pool.submit(time_run, args.script, flags, args.steps, **variables) for _ in range(runs)]
         return sum(timing.result().steps_per_second for timing in timings) / runs

@@ -32,8 +32,8 @@ from dqn_tools.console import exit_with_error
 BENCHMARK_DIR = Path(__file__).resolve().parent
 GPU = torch.cuda.is_available()
 WARM_UP = 400
-# The final evaluation is not timed. Log points mark the time, and a GPU needs no more than a script's default.
-SCRIPT_FLAGS = ["--eval-episodes", "1", "--eval-epsilon", "1", *([] if GPU else ["--log-frequency", "100"])]
+LOG_FLAGS = [] if GPU else ["--log-frequency", "100"]  # log points mark the time; a GPU needs only the default
+EVAL_FLAGS = ["--eval-episodes", "1", "--eval-epsilon", "1"]  # the final evaluation is not timed
 ATARI = ("dqn_atari.py", "double_dqn_atari.py", "dueling_ddqn_per_atari.py")
 
 
@@ -62,6 +62,10 @@ class Timing(NamedTuple):
     steps_per_second: float
     start_up: float  # seconds from launch to the first log point that is 100 steps past the warm-up
     gigabytes: float
+
+
+def get_script_flags(command: str) -> list[str]:
+    return LOG_FLAGS if "minimal" in command.partition(" ")[0] else LOG_FLAGS + EVAL_FLAGS
 
 
 def time_run(command: str, flags: list[str], steps: int, **variables: str) -> Timing:
@@ -101,7 +105,7 @@ def compare_throughput(
             if command in baselines:
                 timing = time_run(command, ["--env-id", env_id, *flags], steps[1])
             else:
-                timing = time_run(command, ["--env-id", env_id, *flags, *SCRIPT_FLAGS], steps[0])
+                timing = time_run(command, ["--env-id", env_id, *flags, *get_script_flags(command)], steps[0])
             timings.setdefault(command, {}).setdefault(env_id, []).append(timing)
         baselines = [max(baselines, key=lambda baseline: timings[baseline][env_id][-1].steps_per_second)]
 

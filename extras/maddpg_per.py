@@ -54,6 +54,7 @@ SCRIPT = Path(__file__)
 THREAD_COUNT = min(torch.get_num_threads(), joblib.cpu_count())  # honors OMP_NUM_THREADS, affinity and CPU quotas
 VALIDATION = ConfigDict(allow_inf_nan=False, extra="forbid", validate_assignment=True)
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
+LayerWidth = Annotated[int, Field(ge=1, le=16384)]
 
 
 @dataclass(config=VALIDATION)
@@ -62,10 +63,7 @@ class Hyperparameters:  # a resumed run must keep all of these
     env_id: str = "simple_speaker_listener_v4"  # an mpe2 task, a PettingZoo id, or a module with `parallel_env`
     env_kwargs: str = "{}"  # the env's keyword arguments, as a JSON object
     seed: NonNegativeInt = 1  # seeds the weights, the env, exploration and the replay buffer
-    hidden_sizes: tuple[Annotated[int, Field(ge=1, le=16384)], ...] = (
-        400,
-        300,
-    )  # widths of the ReLU layers of each actor and critic
+    hidden_sizes: tuple[LayerWidth, ...] = (400, 300)  # widths of the ReLU layers of each actor and critic
     buffer_size: PositiveInt = 1_000_000  # replay buffer capacity, in steps
     learning_starts: NonNegativeInt = 2000  # steps before the first update; random unless --load-model
     train_frequency: PositiveInt = 8  # steps between updates of all agents
@@ -713,10 +711,11 @@ def load_torch_data(data: bytes, device: Any = "cpu") -> Any:
     """Runs no code from `data`. To load other types, register them with torch.serialization.add_safe_globals."""
     if zipfile.ZipFile(io.BytesIO(data)).testzip():  # torch.load does not verify checksums
         raise ValueError("CRC mismatch")
-    multiarray = import_module("numpy._core.multiarray")  # has the functions that pickles of arrays call
-    types: Any = [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar]
-    types += [type(np.dtype(code)) for code in np.typecodes["All"]]
-    torch.serialization.add_safe_globals(types)
+    multiarray = np._core.multiarray  # type: ignore[attr-defined]  # pickles of arrays name its functions
+    dtypes = [type(np.dtype(code)) for code in np.typecodes["All"]]
+    torch.serialization.add_safe_globals(
+        [Batch, np.ndarray, np.dtype, multiarray._reconstruct, multiarray.scalar, *dtypes]
+    )
     return torch.load(io.BytesIO(data), device, weights_only=True)
 
 
@@ -824,6 +823,7 @@ class RunDirectory:
         config["step"] = agent.step
         config.setdefault("wandb_id", os.urandom(16).hex())
         if agent.step >= args.total_timesteps:
+            self.write("model.pt", serialize_weights(agent))  # it may be missing, or be from an unfinished checkpoint
             return
 
         snapshots = config.setdefault("code", [])
@@ -895,10 +895,8 @@ class Logger:
         self.writer.add_text("hyperparameters", f"|param|value|\n|-|-|{rows}", agent.step)
 
         interval = 0.5 if sys.stderr.isatty() else 60
-        self.bar = tqdm(
-            initial=agent.step, total=args.total_timesteps, unit="step", mininterval=interval, disable=False
-        )
-        stack.enter_context(self.bar)
+        bar = tqdm(initial=agent.step, total=args.total_timesteps, unit="step", mininterval=interval, disable=False)
+        self.bar = stack.enter_context(bar)
 
     def log_scalars(self, step: int, scalars: dict) -> None:
         for tag, value in scalars.items():
@@ -922,7 +920,7 @@ class Logger:
         phase = "training" if agent.metrics else "warm-up"
         self.bar.desc = f"{phase}, replay buffer {replay.nbytes / 1e6:,.0f} of {forecast.nbytes / 1e6:,.0f} MB"
 
-    def log_episodes(self, step: int, episodes: Iterable[tuple]) -> None:
+    def log_episodes(self, step: int, episodes: Iterable) -> None:
         """Log the (return, length) of each episode that has just ended, and advance the progress bar."""
         for episodic_return, length in episodes:
             self.log_scalars(step, {"charts/episodic_return": episodic_return, "charts/episodic_length": length})

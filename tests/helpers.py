@@ -23,7 +23,7 @@ import dueling_ddqn_per_atari
 from dqn_extras import ddqn_vizdoom, macro_ddqn_vizdoom, maddpg_per, rainbow_atari
 
 ROOT = Path(__file__).resolve().parents[1]
-RECIPE_PAGE = (ROOT / "docs/changing-a-script.md").read_text(encoding="utf-8")
+RECIPE_PAGE = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
 RECIPES = re.findall(r"^### (.*)", RECIPE_PAGE, re.MULTILINE)
 ATARI = [dqn_atari, double_dqn_atari, dueling_ddqn_per_atari, rainbow_atari]
 DOOM = [ddqn_vizdoom, macro_ddqn_vizdoom]
@@ -103,12 +103,12 @@ def import_patched_script(script, *edits, directory="edited"):
     return module
 
 
-def apply_recipe(title):
-    """Return double_dqn_atari.py with the edit that docs/changing-a-script.md shows under `title`."""
-    diff = re.search(rf"### {title}\n.*?```diff\n(.*?)```", RECIPE_PAGE, re.DOTALL)[1]
+def apply_recipe(title, script=double_dqn_atari):
+    """Return a copy of the script with the edit that docs/recipes.md shows under `title`."""
+    diff = re.search(rf"## {title}\n.*?```diff\n(.*?)```", RECIPE_PAGE, re.DOTALL)[1]
     hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
     edits = [["".join(line[1:] for line in hunk if line[0] != other) for other in "+-"] for hunk in hunks]
-    return import_patched_script(double_dqn_atari, *edits)
+    return import_patched_script(script, *edits)
 
 
 def append_line(old, new):

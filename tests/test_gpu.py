@@ -28,6 +28,8 @@ from helpers import (
 )
 from helpers import dueling_ddqn_per_atari as dueling
 
+from dqn_extras import minimal_dqn_atari
+
 pytestmark = needs_cuda
 
 GPU = {"cuda": True, "compile": True, "num_envs": 8, "batch_size": 32}
@@ -181,3 +183,9 @@ def test_gpu_update_never_synchronizes():
             map(torch.equal, first, second, strict=True)
         )  # each output was copied before the next replay overwrote it
         agent.update_priorities(replay)
+
+
+def test_gpu_minimal_script_is_unchanged_by_capture():
+    flags = {"total_timesteps": 400, "learning_starts": 200, "num_envs": 8, "target_network_frequency": 40}
+    eager, captured = (minimal_dqn_atari.train(minimal_dqn_atari.Args(compile=on, **flags)) for on in (False, True))
+    assert are_weights_equal(load_tensors(eager), load_tensors(captured))

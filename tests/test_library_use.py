@@ -18,6 +18,7 @@ from helpers import (
     read_config,
     read_evaluation,
     read_evaluations,
+    read_python_blocks,
     train,
 )
 from pydantic import ValidationError
@@ -29,6 +30,22 @@ def test_callback_gets_each_report():
     reports = []
     cartpole_ddqn.train(make_args(cartpole_ddqn, eval_frequency=120), reports.append)
     assert [report["step"] for report in reports] == [120, 240, 300] and reports == read_evaluations("run")
+
+
+def test_documented_study_prunes_and_survives_divergence():
+    source = read_python_blocks("changing-a-script.md")[0]
+    trials = "".join(f"study.enqueue_trial({{'learning_rate': {rate}}})\n" for rate in (2e-3, 1e5, 3e-3, 1e-5))
+    source = source.replace("study.optimize", f"{trials}study.optimize").replace("n_trials=20", "n_trials=4")
+    source = source.replace(
+        "20_000, eval_frequency=5000", "1600, eval_frequency=1200, eval_episodes=10, learning_starts=200"
+    )
+    exec(source, names := {})
+
+    study = names["study"]
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "FAIL", "COMPLETE", "PRUNED"]
+    assert study.best_value == max(
+        read_evaluations(path)[-1]["mean_return"] for path in sorted(Path("runs").iterdir())[::2]
+    )
 
 
 def test_train_runs_in_worker_thread():

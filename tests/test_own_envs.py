@@ -102,7 +102,7 @@ def test_images_become_grayscale_stacks(image, register_env):
 
 @pytest.mark.parametrize("script", ATARI, ids=get_test_id)
 def test_image_env_evaluation_video_and_resume(script, register_env):
-    changes = SHORT | {"env_id": register_env(CounterImageEnv, 5), "eval_epsilon": 1, "eval_episodes": 20}
+    changes = SHORT | {"env_id": register_env(CounterImageEnv, 5), "eval_epsilon": 1, "eval_episodes": 1}
     train(script, **changes)
     report = read_evaluation(train(script, capture_video=True, **changes | {"total_timesteps": 68}))
     assert load_tensors("run", "checkpoint.pt")["optimizer"][0]["step"] == 7

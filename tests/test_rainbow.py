@@ -51,7 +51,7 @@ class TabularNetwork:
     atoms = torch.tensor([0.0, 1.0])
 
     def __init__(self, probs):
-        self.probs = torch.tensor([probs])
+        self.probs = torch.tensor([probs] * 2)
 
     def compute_logits(self, obs):
         return self.probs.log()
@@ -63,11 +63,11 @@ class TabularNetwork:
 @pytest.mark.parametrize(("double", "upper"), [(True, 0.1), (False, 0.3)])
 def test_loss_and_priority(double, upper):
     online, target = TabularNetwork([[0.25, 0.75], [0.5, 0.5]]), TabularNetwork([[0.8, 0.2], [0.4, 0.6]])
-    batch = Batch(*map(torch.tensor, ([0], [0], [0], [0.0], [0.5], [0.25], [0])))
+    batch = Batch(*map(torch.tensor, ([0, 0], [0, 0], [0, 0], [0.0, 0], [0.5, 0.5], [0.25, 0.5], [0, 1])))
     agent = SimpleNamespace(q_network=online, target_network=target, args=rainbow.Args(double=double))
     loss, value, priority = rainbow.compute_td_loss(agent, batch)
     cross_entropy = -(1 - upper) * math.log(0.25) - upper * math.log(0.75)
-    assert [loss.item(), value.item(), priority.item()] == pytest.approx([cross_entropy / 4, 0.75, cross_entropy])
+    assert [loss.item(), value[0], priority[0]] == pytest.approx([cross_entropy * (0.5 + 1) / 2, 0.75, cross_entropy])
 
 
 def test_noise_is_factorized():
@@ -87,7 +87,7 @@ def test_noise_is_resampled_per_replay_and_env(monkeypatch):
     agent = rainbow.Agent(make_args(rainbow, compile=True, **SMALL))
     obs = torch.zeros(2, 4, 42, 42, dtype=torch.uint8)
     values = {value for _ in range(8) for value in agent.acting_graph(obs)[:, 0].tolist()}
-    assert (len(values), cuda.graphs[0].replay_count, agent.get_epsilon()) == (16, 5, 0)
+    assert (len(values), cuda.graphs[1].replay_count, agent.get_epsilon()) == (16, 5, 0)
 
 
 def test_evaluation_has_no_noise():
@@ -135,7 +135,7 @@ def test_epsilon_and_learning_rate_schedules():
     assert [value for _, value in logged["charts/epsilon"]] == [0.75, 0.5, 0.25]
     assert [value for _, value in logged["charts/learning_rate"]] == pytest.approx([7e-4, 6e-4, 5e-4])
 
-    with raises_run_error("learning rate decays to 0 at step 2"):
+    with raises_run_error("has decayed its learning rate to 0"):
         for step_count in 2, 4:
             train(rainbow, run_dir="zero", **SMALL | {"end_lr_fraction": 0, "total_timesteps": step_count})
 

@@ -1,4 +1,4 @@
-"""The edits of docs/changing-a-script.md, applied to the real script."""
+"""The edits of docs/recipes.md, applied to the real script."""
 
 import copy
 import os
@@ -179,6 +179,6 @@ def test_offline_cql_rejects_other_game():
 
 def test_model_runs_in_plain_env():
     train(double_dqn_atari, run_dir="runs/NAME", total_timesteps=2)
-    exec(read_python_blocks("changing-a-script.md")[0], names := {})
+    exec(read_python_blocks("changing-a-script.md")[1], names := {})
     assert are_weights_equal(names["network"].state_dict(), load_tensors("runs/NAME"))
     assert names["terminated"] and names["info"]["lives"] == 0

@@ -146,7 +146,7 @@ def test_released_run_resumes(name):
 
 def test_extension_after_learning_rate_reaches_zero_is_rejected():
     before = read_all_files(train(cartpole_ddqn, end_lr_fraction=0))
-    with raises_run_error("learning rate decays to 0 at step 300"):
+    with raises_run_error("has decayed its learning rate to 0"):
         train(cartpole_ddqn, end_lr_fraction=0, total_timesteps=400)
     assert read_all_files("run") == before
 

@@ -14,7 +14,7 @@ import pytest
 from helpers import ROOT, SCRIPTS, build_command, get_test_id, read_config, read_evaluation, run_command
 from helpers import dueling_ddqn_per_atari as dueling
 
-from dqn_extras import next_frame_vizdoom
+from dqn_extras import minimal_dqn_atari, next_frame_vizdoom
 from dqn_tools import copy_shared
 from dqn_tools.copy_shared import Script
 
@@ -30,6 +30,7 @@ TOKEN_LIMITS = {
     "extras/next_frame_vizdoom.py": 4900,
 }
 LAYOUT_TOKENS = {"COMMENT", "NL", "NEWLINE", "INDENT", "DEDENT", "ENDMARKER"}
+MINIMAL = "extras/minimal_dqn_atari.py"  # it shares no definitions
 SOURCES = copy_shared.read_scripts()
 
 
@@ -46,7 +47,7 @@ def count_tokens(source):
 def test_every_script_is_listed():
     paths = [*ROOT.glob("*.py"), *ROOT.glob("extras/*.py")]
     scripts = {path.relative_to(ROOT).as_posix() for path in paths if b"class Args" in path.read_bytes()}
-    assert scripts == set(SOURCES) == set(TOKEN_LIMITS)
+    assert scripts - {MINIMAL} == set(SOURCES) == set(TOKEN_LIMITS)
 
 
 @pytest.mark.parametrize("path", TOKEN_LIMITS)
@@ -58,7 +59,14 @@ def test_token_limit_and_single_import_block(path):
 
 def test_readme_gives_true_line_counts():
     rows = re.findall(r"\]\((\S+\.py)\) \| ([\d,]+) \|", (ROOT / "README.md").read_text(encoding="utf-8"))
-    assert dict(rows) == {path: f"{len(source.splitlines()):,}" for path, source in SOURCES.items()}
+    sources = SOURCES | {MINIMAL: read_source(minimal_dqn_atari)}
+    assert dict(rows) == {path: f"{len(source.splitlines()):,}" for path, source in sources.items()}
+
+
+def test_minimal_script_is_short_and_self_contained():
+    source = read_source(minimal_dqn_atari)
+    assert len(source.splitlines()) <= 220 and count_tokens(source) <= 1800
+    assert re.findall(r"^(?:from|import) (dqn_\w+)", source, re.MULTILINE) == ["dqn_replay"]
 
 
 def test_shared_definitions_are_identical():
@@ -98,7 +106,7 @@ def test_standalone_copy_trains(script):
     assert read_config(directory)["versions"]["torch"] == version("torch")
 
 
-@pytest.mark.parametrize("script", [*SCRIPTS, next_frame_vizdoom], ids=get_test_id)
+@pytest.mark.parametrize("script", [*SCRIPTS, next_frame_vizdoom, minimal_dqn_atari], ids=get_test_id)
 def test_every_flag_has_help(script):
     flags = re.findall(
         r"^    (\w+): .* = .*?(  # .*)?$", read_source(script).split("# ---- Algorithm")[0], re.MULTILINE

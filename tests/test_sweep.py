@@ -121,9 +121,10 @@ def test_changes_outside_sweep_are_detected(capsys):
 def test_reset_flags_restore_defaults_of_every_type():
     (run,) = plan_runs(make_args(), ["--gamma=0.5"])
     run.parsed_args = {"gamma": 0.5, "double": False, "sizes": [4, 8], "limit": None, "kwargs": {"n": 3}, "new": 1}
-    run.parsed_args |= {"run_dir": None, "num_envs": 8}
+    run.parsed_args |= {"run_dir": None, "num_envs": 8, "clip_rewards": False}
     FIRST_RUN.mkdir(parents=True)
     stored_args = {"gamma": 0, "double": True, "sizes": [1], "limit": 2, "kwargs": {}, "run_dir": "x", "num_envs": 32}
+    stored_args["clip_rewards"] = True  # as in every run of 0.2.0
     (FIRST_RUN / "config.json").write_text(json.dumps({"args": stored_args}))
     expected = ["--no-double", "--sizes", "4", "8", "--limit=None", "--kwargs", "n", "3"]
     assert run.get_reset_flags() == expected  # 32 envs may be the default of a node with a GPU

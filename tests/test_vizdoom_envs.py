@@ -65,15 +65,14 @@ def test_resize_frame():
     assert script.resize_frame(screen).tolist() == [[254, 15]]
 
 
-def test_video_has_every_tic_of_first_episode(monkeypatch):
-    actions, children = iter([0, 0, 0] + [1] * 99), psutil.Process().children()
-    monkeypatch.setattr(script.Agent, "select_eval_actions", lambda *_: [(next(actions), 0.0)])
+def test_video_has_every_tic(monkeypatch):
+    children = psutil.Process().children()
+    monkeypatch.setattr(script, "make_eval_policy", lambda *_: lambda obs: [(0, 0.0)])
     changes = {"total_timesteps": 1, "num_envs": 1, "network": "inception", "eval_episodes": 2, "eval_max_steps": 3}
     directory = train(script, capture_video=True, **changes)
     with imageio.get_reader(directory / "video.mp4") as reader:
         frames, fps = np.array(list(reader.iter_data())), reader.get_meta_data()["fps"]
-    first_return, second_return = read_evaluation(directory)["returns"]
-    assert (frames.shape, fps) == ((12, 240, 320, 3), 35) and first_return == -12 != second_return  # -1 per tic
+    assert (frames.shape, fps) == ((12, 240, 320, 3), 35) and read_evaluation(directory)["returns"] == [-12, -12]
     assert np.ptp(frames[0].astype(int), axis=-1).max() > 30
     assert os.listdir() == ["run"] and psutil.Process().children() == children
 

@@ -35,8 +35,8 @@ SCRIPTS = {
     "cartpole_ddqn.py": Script(
         "double_dqn_atari.py",
         """Hyperparameters Args QNetwork compute_td_loss run_training_loop make_replay_buffer
-        Agent. Agent.__init__ Agent.is_due Agent.update_network
-        inspect_env make_env validate_env evaluate_policy record_video PROTOCOL_ARGS read_stored_args Run. check train""",
+        Agent. Agent.__init__ Agent.is_due Agent.update_network inspect_env make_env validate_env
+        evaluate_policy record_video PROTOCOL_ARGS read_stored_args Run. check train""",
     ),
     "extras/ddqn_vizdoom.py": Script(
         "dueling_ddqn_per_atari.py",

@@ -11,7 +11,7 @@ import numpy as np
 
 from dqn_tools.event_files import EVENT_FILES, EventFile, read_event_file
 from dqn_tools.human_scores import get_default_sticky_probability
-from dqn_tools.run_records import RunMetadata, is_finished, read_metadata
+from dqn_tools.run_records import RunMetadata, get_source_history, is_finished, read_metadata
 from dqn_tools.source_hashes import UNKNOWN, SourceHistory, format_history, hash_bytes
 
 Curves = dict[str, np.ndarray]  # tag -> rows of (step, hours, value)
@@ -20,7 +20,7 @@ RETURN, SPEED = "charts/episodic_return", "charts/SPS"
 EVALUATION, PREDICTED, ACTUAL = "eval/episodic_return", "eval/predicted_value", "eval/actual_value"
 OVERESTIMATE = "eval/overestimate"  # derived, not logged
 NO_POINTS = np.empty((0, 3))
-CLEANRL = "CleanRL"  # the source of a run without config.json
+CLEANRL = "CleanRL"  # the source of a run without config.json and a snapshot
 IDENTITY_FLAGS = {"exp_name", "env_id", "seed", "run_dir"}
 # These change neither what is learned nor the evaluation protocol.
 IGNORED_FLAGS = {
@@ -118,15 +118,16 @@ def get_plot_series(curves: Curves, extra_tags: Sequence[str], max_step: float =
 
 
 def validate_step_coverage(files: list[EventFile], metadata: RunMetadata) -> None:
-    """Scripts flush their scalars at each checkpoint, so each file must reach the first step of the next."""
+    """Scripts write their scalars as they go, so each file must reach the first step of the next."""
     last_step, tolerance = 0, 1.0
     for file in [*files, EventFile({}, math.inf, first_step=metadata.steps + 1)]:
         if file.first_step - 1 - last_step >= tolerance:
             raise ValueError(f"its event files lack steps {last_step + 1:,} to {file.first_step - 1:,}")
         if file.first_step or file.scalars:
             last_step = max(get_last_step(file.scalars), file.first_step - 1)
-            log_frequency = (metadata.config["args"] | parse_hyperparameters(file)).get("log_frequency", math.inf)
-            tolerance = 1 if file.is_truncated else 2 * float(log_frequency)
+            flags = metadata.config["args"] | parse_hyperparameters(file)
+            log_interval = max(float(flags.get("log_frequency", math.inf)), float(flags.get("num_envs", 1)))
+            tolerance = 1 if file.is_truncated else 2 * log_interval
     has_final_evaluation = any(metadata.steps in file.scalars.get(EVALUATION, NO_POINTS)[:, 0] for file in files)
     if metadata.finished and not has_final_evaluation:
         raise ValueError("its event files end before its final evaluation")
@@ -156,6 +157,7 @@ def read_native_run(run_dir: Path, metadata: RunMetadata, extra_tags: Sequence[s
 
 
 def read_cleanrl_run(run_dir: Path, extra_tags: Sequence[str]) -> RunLog:
+    """Also reads the minimal script's runs, which add a snapshot of their source."""
     files = read_event_files(run_dir, extra_tags)
     flags = {name: value for file in files for name, value in parse_hyperparameters(file).items()}
     if not {"exp_name", "env_id", "seed", "total_timesteps"} <= flags.keys():
@@ -170,7 +172,9 @@ def read_cleanrl_run(run_dir: Path, extra_tags: Sequence[str]) -> RunLog:
         raise ValueError("its event file is truncated")
     evaluation = {"mean_return": float(returns.mean()), "returns": returns.tolist()} if len(returns) else {}
     hardware = f"cuda={flags.get('cuda')}"
-    return RunLog(run_dir, flags, hardware, steps, finished, evaluation, get_plot_series(curves, extra_tags))
+    source_history = get_source_history(run_dir, [], steps) if any(run_dir.glob("*.py")) else []
+    series = get_plot_series(curves, extra_tags)
+    return RunLog(run_dir, flags, hardware, steps, finished, evaluation, series, source_history)
 
 
 def read_run(run_dir: Path, extra_tags: Sequence[str] = ()) -> RunLog:

@@ -46,9 +46,12 @@ def hash_snapshot(script: Path, module_files: list[str]) -> SourceHashes:
 
 def get_source_history(run_dir: Path, entries: list[dict[str, Any]], steps: int) -> SourceHistory:
     """The source versions that trained at least one of the first `steps` steps."""
-    if not entries:  # 0.1.0 stored no list, and one snapshot
+    if not entries or entries[0]["file"].startswith("code-0/"):  # 0.1.0 stored one snapshot, and did not list it
         snapshots = list(run_dir.glob("*.py"))
-        return [(hash_snapshot(snapshots[0], []) if len(snapshots) == 1 else {SCRIPT: UNKNOWN}, 0)]
+        if len(snapshots) != 1:
+            return [({SCRIPT: UNKNOWN}, 0)]
+        entries = [{"file": snapshots[0].name, "from_step": 0}, *entries]
+
     trained, end_step = [], steps
     for entry in reversed(entries):
         if entry["from_step"] < end_step:

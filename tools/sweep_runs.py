@@ -20,7 +20,8 @@ from dqn_tools.sweep_flags import format_flag, get_flag_names
 STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 STOP_EXIT_CODES = {None, *(-number for number in STOP_SIGNALS), *(128 + number for number in STOP_SIGNALS)}
 STATE_FILE = "sweep.json"
-DEVICE_DEPENDENT_FLAGS = {"num-envs"}  # the default on the submitting host may not be that on the compute node
+# A script takes the defaults of these from the stored run. A new run's would differ on another device or release.
+STORED_DEFAULT_FLAGS = {"num-envs", "clip-rewards"}
 ERROR_SEARCH_BYTES = 50_000  # at the end of output.log
 
 
@@ -148,7 +149,7 @@ class Run:
     def get_reset_flags(self) -> list[str]:
         """A script resumes with its stored arguments as defaults. These flags restore the command's own defaults."""
         stored_args = self.read_json("config.json").get("args", {})
-        excluded = {"run-dir", *get_flag_names(self.command), *(DEVICE_DEPENDENT_FLAGS - self.get_used_flag_names())}
+        excluded = {"run-dir", *get_flag_names(self.command), *(STORED_DEFAULT_FLAGS - self.get_used_flag_names())}
         flags = []
         for name, value in self.parsed_args.items():
             if stored_args.get(name, value) != value and name.replace("_", "-") not in excluded:
