@@ -736,7 +736,7 @@ class CudaGraph:
         self.enabled = agent.args.compile and self.device.type == "cuda"
         self.graph: Any = torch.cuda.CUDAGraph() if self.enabled else None
         self.call_count = 0
-        self.inputs: list[Tensor] = []
+        self.inputs: list = []
         self.output: Any = None
         warnings.filterwarnings("ignore", ".*capturable=True")  # raised by the optimizer in uncaptured calls
 
@@ -929,16 +929,17 @@ def read_source(path: str) -> bytes:
 
 
 def read_sources(env_id: str = "") -> dict:
-    """Return this script, and the loaded local modules that it, `env_id` or another of them names, by file name."""
+    """Return this script, and the loaded local modules that it, `env_id` or another of them imports, by file name."""
     libraries = [os.path.abspath(path) for path in sys.path if any(Path(path).glob("*.dist-info"))]
-    excluded = __file__, os.path.dirname(os.__file__), *libraries
+    excluded = os.path.dirname(os.__file__), *libraries
 
     sources = {SCRIPT.name: read_source(__file__)}
-    text = env_id.encode() + read_source(__file__)
+    text = f"import {env_id}\n".encode() + read_source(__file__)
     for name, module in reversed(sys.modules.copy().items()):  # each importer precedes its imports
         path = str(getattr(module, "__dict__", {}).get("__file__"))
-        is_local = path.endswith(".py") and not path.startswith(excluded) and not name.startswith("__")
-        if is_local and name.split(".")[0].encode() in text:
+        package = name.split(".")[0]
+        pattern = rf"(?m)^ *(import|from) .*\b{package}\b|\b{package}[\w.]*:\w"  # a statement, or an entry point
+        if path.endswith(".py") and not path.startswith(excluded) and re.search(pattern.encode(), text):
             sources.setdefault(f"{name}.py", read_source(path))
             text += read_source(path)
     return sources
@@ -996,7 +997,7 @@ class RunDirectory:
             if path != replay_path:
                 path.unlink()
         self.config["step"] = agent.step
-        self.write_json("config.json", self.config)
+        self.save_config()
 
     def record_start(self, agent: Agent) -> None:
         """Record the arguments and, if training follows, a snapshot of the source and the package versions."""
@@ -1017,7 +1018,7 @@ class RunDirectory:
         snapshots.append({"file": prefix + SCRIPT.name, "from_step": agent.step, "modules": list(sources)[1:]})
         config["versions"] = {package.name: package.version for package in metadata.distributions()}
         config |= {"device": str(agent.device), "dtype": str(agent.dtype), "schedule_steps": agent.schedule_steps}
-        self.write_json("config.json", config)
+        self.save_config()
         for name, source in sources.items():
             self.write(prefix + name, source)
 
@@ -1036,11 +1037,11 @@ class RunDirectory:
             if previous and file.tell() == 0:  # the run predates this file
                 print(json.dumps(previous), file=file)
             print(json.dumps(report), file=file)
-        self.write_json("config.json", config)
-        self.write_json("evaluation.json", report)
+        self.save_config()
+        self.write("evaluation.json", json.dumps(report, indent=2).encode())
 
-    def write_json(self, name: str, content: dict) -> None:
-        self.write(name, json.dumps(content, indent=2).encode())
+    def save_config(self) -> None:
+        self.write("config.json", json.dumps(self.config, indent=2).encode())
 
     def write(self, name: str, content: bytes) -> None:
         path = self.path / name
@@ -1131,7 +1132,7 @@ class Run(NamedTuple):
     on_evaluation: Callable
 
 
-def catch_stop_signals(stack: ExitStack) -> list[int]:
+def catch_stop_signals(stack: ExitStack) -> list:
     """Return a list to which stop signals are appended. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 

@@ -8,16 +8,16 @@ import pytest
 import torch
 from fake_cuda import Device, install_fake_cuda
 from helpers import (
-    ATARI,
-    DOOM,
     FAST_ENV,
     are_weights_equal,
     double_dqn_atari,
     get_test_id,
     import_patched_script,
     load_tensors,
+    macro_ddqn_vizdoom,
     make_args,
     posix_only,
+    rainbow_atari,
     read_all_files,
     read_evaluation,
     read_scalars,
@@ -38,11 +38,18 @@ FOUR_UPDATES_PER_ITERATION = FAST_ENV | {
 
 
 @pytest.mark.parametrize(
-    "script", [*ATARI[1:], *(pytest.param(script, marks=posix_only) for script in DOOM)], ids=get_test_id
+    ("script", "changes"),
+    [
+        (dueling, FAST_ENV | {"max_grad_norm": 0.1}),
+        (rainbow_atari, FAST_ENV | {"max_grad_norm": 0.1, "network": "small"}),
+        pytest.param(macro_ddqn_vizdoom, {"prioritized_replay": True, "n_step": 2}, marks=posix_only),
+    ],
+    ids=get_test_id,
 )
-def test_captured_run_equals_eager_run(script, monkeypatch):
+def test_captured_run_equals_eager_run(script, changes, monkeypatch):
+    """The recipes' tests do this for double_dqn_atari.py."""
     cuda = install_fake_cuda(monkeypatch, script)
-    changes = FREQUENT | ({"prioritized_replay": True} if script in DOOM else FAST_ENV | {"max_grad_norm": 0.1})
+    changes = FREQUENT | changes
     for step_count in 48, 72:
         eager = train(script, run_dir="eager", learning_starts=24, total_timesteps=step_count, **changes)
         captured = train(script, learning_starts=24, total_timesteps=step_count, compile=True, **changes)
@@ -54,7 +61,7 @@ def test_captured_run_equals_eager_run(script, monkeypatch):
     assert [graph.replay_count for graph in cuda.graphs].count(6 - 3) == 2
 
 
-@pytest.mark.parametrize("script", ATARI, ids=get_test_id)
+@pytest.mark.parametrize("script", [double_dqn_atari, dueling], ids=get_test_id)
 def test_iteration_waits_once(script, monkeypatch):
     cuda = install_fake_cuda(monkeypatch, script)
     waits_before_acting, select_actions = [], script.Agent.select_actions

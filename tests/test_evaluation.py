@@ -119,7 +119,7 @@ def test_evaluation_frequency(changes, expected):
 
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling, cartpole_ddqn], ids=get_test_id)
 def test_eval_only_repeats_final_evaluation(script):
-    protocol = {"eval_episodes": 2, "eval_epsilon": 0.5}
+    protocol = {"eval_episodes": 2, "eval_epsilon": 0.5, "learning_starts": 16, "total_timesteps": 24}
     trained = train(script, **protocol)
     evaluated = train(script, run_dir="evaluated", load_model="run/model.pt", eval_only=True, **protocol)
     assert read_evaluation(evaluated) == read_evaluation(trained) | {"step": 0}

@@ -83,7 +83,7 @@ def test_first_line_says_whether_run_is_new(capsys):
 LAUNCHER = """
 import json, multiprocessing, pathlib, sys
 sys.path.append("libraries")
-import launcher_settings, mine
+import config, mine
 for name in "mine.py", "my_losses.py", "my_constants.py":
     pathlib.Path(name).write_text("edited = True")
 mine.train(mine.Args(**json.loads(sys.argv[1])))
@@ -94,7 +94,7 @@ def test_snapshot_is_imported_source_without_launcher_and_libraries():
     Path("libraries/mylibrary-1.0.dist-info").mkdir(parents=True)
     Path("libraries/mylibrary-1.0.dist-info/METADATA").write_text("Name: mylibrary\nVersion: 1.0")
     Path("libraries/mylibrary.py").touch()
-    Path("launcher_settings.py").touch()
+    Path("config.py").touch()
     Path("launch.py").write_text(LAUNCHER)
     sources = {
         "mine.py": Path(cartpole_ddqn.__file__).read_text().replace("import copy", "import copy, mylibrary, my_losses"),

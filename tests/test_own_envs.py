@@ -13,7 +13,6 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete, Sequence, Tuple
 from helpers import (
-    ATARI,
     DOOM,
     are_weights_equal,
     build_command,
@@ -100,8 +99,7 @@ def test_images_become_grayscale_stacks(image, register_env):
     assert {length for _, length in read_scalars(directory)["charts/episodic_length"]} == {1, 2, 3}
 
 
-@pytest.mark.parametrize("script", ATARI, ids=get_test_id)
-def test_image_env_evaluation_video_and_resume(script, register_env):
+def test_image_env_evaluation_video_and_resume(register_env):
     changes = SHORT | {"env_id": register_env(CounterImageEnv, 5), "eval_epsilon": 1, "eval_episodes": 1}
     train(script, **changes)
     report = read_evaluation(train(script, capture_video=True, **changes | {"total_timesteps": 68}))

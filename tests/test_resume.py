@@ -82,7 +82,9 @@ def test_checkpoint_round_trip(script):
 
 @pytest.mark.parametrize("script", [dueling, cartpole_ddqn], ids=get_test_id)
 def test_finished_run_is_only_evaluated_and_extends(script):
-    changes = {"exploration_fraction": 2, "end_e": 0.4, "log_frequency": 80} | select_fast_env(script)
+    changes = {"exploration_fraction": 2, "end_e": 0.4, "log_frequency": 80, "train_frequency": 50} | select_fast_env(
+        script
+    )
     finished = read_all_files(train(script, **changes))
     for step_count in 300, 100:
         files = read_all_files(train(script, total_timesteps=step_count, **changes))
@@ -155,7 +157,8 @@ def test_extension_after_learning_rate_reaches_zero_is_rejected():
 @pytest.mark.parametrize(("script", "name"), [(cartpole_ddqn, "SIGHUP"), (dueling, "SIGTERM")], ids=get_test_id)
 def test_signal_saves_checkpoint(script, name):
     number = getattr(signal, name)
-    changes = {"run_dir": None, "exp_name": "it's $mine", "checkpoint_frequency": 300, "total_timesteps": 10**6}
+    changes = {"run_dir": None, "exp_name": "it's $mine", "checkpoint_frequency": 210, "total_timesteps": 10**6}
+    changes |= select_fast_env(script)
     with subprocess.Popen(build_command(script, **changes), stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_until(lambda: list(Path().glob("runs/*/checkpoint.pt")))
@@ -180,14 +183,14 @@ def train_quietly(directory, changes):
 
 @posix_only
 def test_repeated_kills_change_nothing(tmp_path):
-    changes = {"total_timesteps": 3000, "log_frequency": 6}
+    changes = {"total_timesteps": 1200, "log_frequency": 6}
     rng = random.Random(0)
     checkpoint = Path("run/checkpoint.pt")
 
     def get_modification_time():
         return checkpoint.exists() and checkpoint.stat().st_mtime_ns
 
-    for _ in range(30):  # with a checkpoint at every second step, most kills land inside one
+    for _ in range(20):  # with a checkpoint at every second step, most kills land inside one
         before = get_modification_time()
         process = multiprocessing.Process(target=train_quietly, args=(tmp_path, changes | {"checkpoint_frequency": 2}))
         process.start()

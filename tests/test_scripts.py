@@ -4,7 +4,6 @@ import ast
 import io
 import re
 import shutil
-import subprocess
 import sys
 import tokenize
 from importlib.metadata import version
@@ -100,9 +99,9 @@ def test_standalone_copy_trains(script):
     imported = set(re.findall(r"^ *(?:from|import) (\w+)", read_source(script), re.MULTILINE))
     assert not imported & {path.name.removesuffix(".py") for path in [*ROOT.iterdir(), *ROOT.glob("*/*.py")]}
     shutil.copy(script.__file__, "mine.py")
-    run_command([*build_command(script, "mine.py", run_dir=None), "--total_timesteps", "240"])
+    run_command([*build_command(script, "mine.py", run_dir=None, learning_starts=16), "--total_timesteps", "24"])
     (directory,) = Path("runs").glob("*__mine__1__*")
-    assert read_evaluation(directory)["step"] == 240
+    assert read_evaluation(directory)["step"] == 24
     assert read_config(directory)["versions"]["torch"] == version("torch")
 
 
@@ -114,9 +113,12 @@ def test_every_flag_has_help(script):
     assert {name for name, comment in flags if comment} - {"obs_shape"} == set(vars(script.Args()))
 
 
-def test_help_and_one_line_error():
-    shown = subprocess.run([sys.executable, dueling.__file__, "--help"], capture_output=True, encoding="utf-8").stdout
-    assert "steps between updates" in shown
-    result = subprocess.run(build_command(dueling, load_model="absent.pt"), capture_output=True, text=True)
-    assert result.returncode == 1
-    assert re.fullmatch(r"error: .*absent.pt'\n", result.stderr)
+def test_help_and_one_line_error(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--help"])
+    with pytest.raises(SystemExit):
+        dueling.main()
+    assert "steps between updates" in capsys.readouterr().out
+
+    monkeypatch.setattr(sys, "argv", build_command(dueling, load_model="absent.pt")[1:])
+    with pytest.raises(SystemExit, match=r"^error: cannot load absent\.pt: .*'absent\.pt'$"):
+        dueling.main()

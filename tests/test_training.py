@@ -66,7 +66,9 @@ def test_frequencies_are_independent_of_num_envs(num_envs, monkeypatch):
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=get_test_id)
 def test_gradient_steps(script):
-    directory = train(script, train_frequency=5, gradient_steps=3, total_timesteps=210, **select_fast_env(script))
+    directory = train(
+        script, train_frequency=5, gradient_steps=3, learning_starts=10, total_timesteps=20, **select_fast_env(script)
+    )
     assert load_tensors(directory, "checkpoint.pt")["optimizer"][0]["step"] == 6
 
 
@@ -87,12 +89,12 @@ def test_seed_determines_weights(script):
     env = {} if script is double_dqn_atari else select_fast_env(script)  # the Atari scripts share their env code
 
     def train_weights(run_dir, **changes):
-        return load_tensors(train(script, run_dir=run_dir, learning_starts=48, total_timesteps=112, **env | changes))
+        return load_tensors(train(script, run_dir=run_dir, learning_starts=16, total_timesteps=32, **env | changes))
 
     first = train_weights("first")
-    assert are_weights_equal(first, train_weights("again", eval_frequency=80, eval_episodes=2))
+    assert are_weights_equal(first, train_weights("again", eval_frequency=24, eval_episodes=2))
     assert not are_weights_equal(first, train_weights("other", seed=2))
-    assert [step for step, _ in read_scalars("again")["eval/episodic_return"]] == [80, 112]
+    assert [step for step, _ in read_scalars("again")["eval/episodic_return"]] == [24, 32]
 
 
 def test_logged_tags_and_files(capsys):
@@ -148,9 +150,9 @@ def test_priorities_are_td_errors(prioritized):
     "changes", [{"network": "compact", "n_step": 3}, {"dueling": False, "optimizer": "rmsprop", "loss": "huber"}]
 )
 def test_ablations_train(changes):
-    directory = train(dueling, learning_starts=0, total_timesteps=100, **changes)
-    assert load_tensors(directory, "checkpoint.pt")["optimizer"][0]["step"] == 25 - (changes.get("n_step") == 3)
-    assert ReplayBuffer.load(directory / "checkpoint-100.replay").stack == (3 if "network" in changes else 4)
+    directory = train(dueling, learning_starts=0, total_timesteps=20, **changes)
+    assert load_tensors(directory, "checkpoint.pt")["optimizer"][0]["step"] == 5 - (changes.get("n_step") == 3)
+    assert ReplayBuffer.load(directory / "checkpoint-20.replay").stack == (3 if "network" in changes else 4)
 
 
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling, cartpole_ddqn, maddpg_per], ids=get_test_id)
