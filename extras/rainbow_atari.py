@@ -272,8 +272,7 @@ def run_training_loop(agent: Agent, envs: AtariEnvs, replay: ReplayBuffer, run: 
                     agent.update_network(replay)
             if agent.step % args.target_network_frequency == 0:
                 agent.update_target_network()
-        if agent.device.type == "cuda" and agent.metrics:  # upload the next batches while the GPU works
-            agent.fill_queue(replay)
+        agent.prefetch_batches(replay)
 
         # Store the newest frame of each env. The replay buffer rebuilds the stacks.
         envs.recv()
@@ -292,7 +291,7 @@ def run_training_loop(agent: Agent, envs: AtariEnvs, replay: ReplayBuffer, run: 
 
 class Agent:
     # A checkpoint holds every attribute that is not named here.
-    transient = ("args", "device", "dtype", "metrics", "queue", "td_errors", "acting_graph", "training_graph")
+    transient = ("args", "device", "dtype", "metrics", "batches", "td_errors", "acting_graph", "training_graph")
 
     def __init__(self, args: Args) -> None:
         seed_everything(args.seed)
@@ -302,7 +301,7 @@ class Agent:
         self.step = 0
         self.schedule_steps = args.total_timesteps  # extending a run does not stretch its schedules
         self.metrics: dict[str, Tensor] = {}  # of the last gradient step, on the device
-        self.queue = BatchQueue(args, self.device)
+        self.batches: list[Batch] = []  # prefetched to a GPU
         self.td_errors: list[tuple] = []  # (ids, errors) that are not yet stored as priorities
         with make_env(args) as env:
             self.num_actions = int(env.action_space.n)
@@ -315,8 +314,8 @@ class Agent:
 
     def capture_graphs(self) -> None:
         """Call this again after replacing a network, the optimizer or its state."""
-        get_batch, *functions = compile_functions(self, self.queue.get_batch, compute_td_loss, self.optimizer.step)
-        self.training_graph = CudaGraph(self, lambda rows: self.train_on_batch(*functions, *get_batch(rows)))
+        functions = compile_functions(self, compute_td_loss, self.optimizer.step)
+        self.training_graph = CudaGraph(self, partial(self.train_on_batch, *functions))
         self.acting_graph = CudaGraph(self, torch.no_grad()(self.q_network.__call__))
 
     def is_due(self, frequency: int) -> bool:
@@ -338,21 +337,29 @@ class Agent:
         q_values = self.acting_graph(torch.from_numpy(obs)).cpu().numpy()
         return sample_epsilon_greedy(q_values, self.get_epsilon(), self.rng)
 
-    def fill_queue(self, replay: ReplayBuffer) -> None:
-        if not self.queue.pending_rows:
-            self.queue.fill(*sample_batch(replay, self.queue.row_count, self.device, beta=self.get_beta()))
+    def prefetch_batches(self, replay: ReplayBuffer) -> None:
+        """Upload the next iteration's batches while a GPU works on this iteration's."""
+        args = self.args
+        if self.device.type == "cuda" and self.metrics and not self.batches:
+            update_count = args.num_envs / args.train_frequency * args.gradient_steps
+            batch_count = math.ceil(min(update_count, 1024 / args.batch_size))
+            batch = sample_batch(replay, args.batch_size * batch_count, self.device, beta=self.get_beta())
+            self.batches = upload_and_split(batch, batch_count)
 
     def update_network(self, replay: ReplayBuffer) -> None:
         if self.training_graph.enabled and not self.metrics:
             tqdm.write("Compiling the update, which can take a minute")
-        self.fill_queue(replay)
+        if self.batches:
+            batch = self.batches.pop()
+        else:
+            batch = sample_batch(replay, self.args.batch_size, self.device, beta=self.get_beta())
         if self.args.end_lr_fraction < 1:  # like torch's LambdaLR, set each group's rate from its initial one
             fraction = float(np.interp(self.step, [0, self.schedule_steps], [1, self.args.end_lr_fraction]))
             for group in self.optimizer.param_groups:
                 group["lr"] = group.setdefault("initial_lr", group["lr"]) * fraction
         move_learning_rates(self.optimizer, self.device)
-        self.metrics, ids, td_errors = self.training_graph(self.queue.pending_rows.pop())
-        self.td_errors.append((ids.clone(), td_errors.clone()))
+        self.metrics, td_errors = self.training_graph(*batch)
+        self.td_errors.append((batch.ids.to(self.device, non_blocking=True), td_errors.clone()))
 
     def update_priorities(self, replay: ReplayBuffer) -> None:
         if not self.td_errors:
@@ -364,15 +371,14 @@ class Agent:
         replay.update_priorities(ids, errors + self.args.prioritized_replay_eps)
 
     def train_on_batch(self, compute_loss: Callable, step_optimizer: Callable, *tensors: Tensor) -> tuple:
-        batch = Batch(*tensors)
         self.optimizer.zero_grad()
-        loss, q_values, td_errors = compute_loss(self, batch)
+        loss, q_values, td_errors = compute_loss(self, Batch(*tensors))
         loss.backward()
         metrics = {"losses/td_loss": loss.detach(), "losses/q_values": q_values.mean()}
         if self.args.max_grad_norm:
             metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(self.q_network.parameters(), self.args.max_grad_norm)
         step_optimizer()
-        return metrics, batch.ids, td_errors
+        return metrics, td_errors
 
     def update_target_network(self) -> None:
         online_state = self.q_network.state_dict()  # parameters and buffers
@@ -739,19 +745,32 @@ class PatchConv2d(nn.Conv2d):
         if not (torch.compiler.is_compiling() and is_plain and is_square and is_tiled) or self.bias is None:
             return super().forward(x)
 
-        # A patch is n x n tiles. The gradient of these slices has no atomic adds, so it is deterministic.
-        n = kernel // stride
-        tiles = split_into_tiles(x, stride)
-        rows = tiles.shape[1] - n + 1
-        columns = tiles.shape[2] - n + 1
-        patches = torch.cat([tiles[:, i : i + rows, j : j + columns] for i in range(n) for j in range(n)], 3)
-        y = F.linear(patches, split_into_tiles(self.weight, stride).flatten(1)) + self.bias.to(x.dtype)
+        patches = ExtractPatches.apply(x.permute(0, 2, 3, 1), kernel, stride)
+        y = F.linear(patches, self.weight.permute(0, 2, 3, 1).flatten(1)) + self.bias.to(x.dtype)
         return y.permute(0, 3, 1, 2)
 
 
-def split_into_tiles(x: Tensor, size: int) -> Tensor:
-    """(B, C, H, W) to (B, H / size, W / size, size * size * C)."""
-    return x.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 3, 5, 1).flatten(3)
+class ExtractPatches(torch.autograd.Function):
+    """(B, H, W, C) to (B, rows, columns, kernel * kernel * C). Its gradient has no atomic adds, so is deterministic."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kernel: int, stride: int) -> Tensor:
+        ctx.input_shape = x.shape
+        ctx.kernel = kernel
+        ctx.stride = stride
+        return x.unfold(1, kernel, stride).unfold(2, kernel, stride).permute(0, 1, 2, 4, 5, 3).flatten(3)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        """A patch is n x n tiles of stride x stride pixels. Shift each tile to its position in the image, and sum."""
+        n = ctx.kernel // ctx.stride
+        tiles = gradient.unflatten(3, (n, ctx.stride, n, ctx.stride, -1))
+        shifted_tiles = [
+            F.pad(tiles[:, :, :, i, :, j].transpose(2, 3), (0, 0, 0, 0, j, n - 1 - j, 0, 0, i, n - 1 - i))
+            for i in range(n)
+            for j in range(n)
+        ]
+        return sum(shifted_tiles).reshape(ctx.input_shape), None, None  # type: ignore[union-attr]
 
 
 def compute_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -799,40 +818,16 @@ def sample_batch(replay: ReplayBuffer, batch_size: int, device: torch.device, **
     return batch
 
 
-class BatchQueue:
-    """One sample for several updates: on a GPU those of an iteration, and on a CPU a single one.
-
-    On a GPU it stays at one address, so the only input of a captured update is the rows of its batch.
-    """
-
-    def __init__(self, args: Args, device: torch.device) -> None:
-        self.on_gpu = device.type == "cuda"
-        update_count = args.num_envs / args.train_frequency * args.gradient_steps
-        batch_count = math.ceil(min(update_count, 1024 / args.batch_size)) if self.on_gpu else 1
-        self.row_count = args.batch_size * batch_count
-        rows = torch.arange(self.row_count, device=device).view(-1, batch_count)
-        self.batch_rows = rows.unbind(1)  # strided, because a contiguous part of a stratified sample is biased
-        self.pending_rows: list[Tensor] = []
-        self.tensors: Any = ()
-
-    def fill(self, *tensors: Tensor) -> None:
-        """Upload on a second stream, which overlaps the queued updates. The copy into place follows them."""
-        self.pending_rows = list(self.batch_rows)
-        if not self.on_gpu:
-            self.tensors = tensors
-            return
-
-        main_stream = torch.cuda.current_stream()
-        with torch.cuda.stream(get_stream("upload")):
-            uploads = [tensor.cuda(non_blocking=True) for tensor in tensors]
-        main_stream.wait_stream(get_stream("upload"))
-        self.tensors = self.tensors or [torch.empty_like(tensor) for tensor in uploads]
-        for destination, tensor in zip(self.tensors, uploads, strict=True):
-            destination.copy_(tensor)
-            tensor.record_stream(main_stream)  # its memory is not reused before the copy
-
-    def get_batch(self, rows: Tensor) -> list[Tensor]:
-        return [tensor[rows] for tensor in self.tensors] if self.on_gpu else self.tensors
+def upload_and_split(batch: Batch[Tensor], batch_count: int) -> list[Batch]:
+    """Upload on a second stream, which overlaps the queued updates. Each part is a strided, so unbiased, sample."""
+    main_stream = torch.cuda.current_stream()
+    with torch.cuda.stream(get_stream("upload")):
+        tensors = [tensor.cuda(non_blocking=True) for tensor in batch]
+    main_stream.wait_stream(get_stream("upload"))
+    for tensor in tensors:
+        tensor.record_stream(main_stream)  # its memory is not reused before the updates have read it
+    parts = [tensor.unflatten(0, (-1, batch_count)).unbind(1) for tensor in tensors]
+    return [Batch(*fields) for fields in zip(*parts, strict=True)]
 
 
 @cache

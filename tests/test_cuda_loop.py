@@ -25,8 +25,6 @@ from helpers import (
 )
 from helpers import dueling_ddqn_per_atari as dueling
 
-from dqn_replay import Batch
-
 FREQUENT = {"target_network_frequency": 20, "log_frequency": 4, "train_frequency": 8, "gradient_steps": 2}
 FOUR_UPDATES_PER_ITERATION = FAST_ENV | {
     "learning_starts": 32,
@@ -98,10 +96,11 @@ def test_prefetched_batches_are_unbiased(prioritized, monkeypatch):
         replay.add(np.zeros((16, 48, 48), np.uint8), [0] * 16, [step] * 16, [False] * 16, [step == 0] * 16)
     replay.update_priorities(replay.ids(), replay.get(replay.ids()).returns)  # the rewards, 1 to 4
 
+    agent.metrics = {"losses/td_loss": torch.zeros(())}  # prefetching starts after the first update
     rewards = []
     for _ in range(4 * 50):
-        agent.fill_queue(replay)
-        batch = Batch(*agent.queue.get_batch(agent.queue.pending_rows.pop()))
+        agent.prefetch_batches(replay)
+        batch = agent.batches.pop()
         assert (batch.returns == batch.ids // 16).all()
         rewards.append(batch.returns.tolist())
     mean_rewards = np.reshape(rewards, (50, 4, 16)).mean((0, 2))  # by position in the iteration

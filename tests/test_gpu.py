@@ -33,7 +33,7 @@ from dqn_extras import minimal_dqn_atari
 pytestmark = needs_cuda
 
 GPU = {"cuda": True, "compile": True, "num_envs": 8, "batch_size": 32}
-AFTER_UPDATE = "self.training_graph(self.queue.pending_rows.pop())\n"
+AFTER_UPDATE = "self.training_graph(*batch)\n"
 AFTER_OPTIMIZER = "make_optimizer(self.q_network, args, self.device)\n"
 FLATTEN = "            nn.Flatten(),\n"
 HIDDEN_LAYER = "            WideLinear(3136, 512),\n"
@@ -79,6 +79,8 @@ def compute_weight_change(script, **changes):
     for index in range(30):
         agent.step = args.learning_starts + index
         agent.update_network(replay)
+        if not hasattr(script, "compute_spr_loss"):  # that recipe does not prefetch
+            agent.prefetch_batches(replay)
         if index % 10 == 9:
             getattr(agent, "reset_head", agent.update_target_network)()
     return flatten_weights(agent.q_network) - initial_weights
@@ -143,7 +145,7 @@ def test_gpu_run_resumes_across_devices():
         dueling,
         append_line(AFTER_OPTIMIZER, "        self.totals, self.last = [torch.zeros((), device=self.device)], None"),
         append_line(
-            "(ids.clone(), td_errors.clone()))\n",
+            " td_errors.clone()))\n",
             "        self.totals[0] += 1\n        self.last = {'x': td_errors + (self.last['x'] if self.last else 0)}",
         ),
     )
@@ -172,7 +174,7 @@ def test_gpu_update_never_synchronizes():
         try:
             agent.update_network(replay)
             agent.update_network(replay)
-            agent.fill_queue(replay)
+            agent.prefetch_batches(replay)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

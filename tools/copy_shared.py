@@ -25,7 +25,7 @@ SCRIPTS = {
     "dueling_ddqn_per_atari.py": Script(
         "double_dqn_atari.py",
         """Hyperparameters QNetwork compute_td_loss run_training_loop make_replay_buffer
-        Agent. Agent.__init__ Agent.fill_queue Agent.update_network Agent.train_on_batch""",
+        Agent. Agent.__init__ Agent.prefetch_batches Agent.update_network Agent.train_on_batch""",
     ),
     "extras/rainbow_atari.py": Script(
         "dueling_ddqn_per_atari.py",
