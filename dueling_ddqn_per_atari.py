@@ -230,7 +230,7 @@ class Agent:
 
         self.q_network = QNetwork(args, self.num_actions, self.dtype)
         self.q_network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.target_network = copy.deepcopy(self.q_network).requires_grad_(False).eval()
+        self.target_network = copy_network(self)
         self.optimizer = make_optimizer(self.q_network, args, self.device)
         self.capture_graphs()
 
@@ -282,9 +282,8 @@ class Agent:
             return
         ids, errors = (torch.cat(parts).cpu().numpy() for parts in zip(*self.td_errors, strict=True))
         self.td_errors.clear()
-        if not np.isfinite(errors).all():
-            raise RunError(f"the loss is not finite at step {self.step}")
-        replay.update_priorities(ids, errors + self.args.prioritized_replay_eps)
+        with add_error_context(f"the loss is not finite at step {self.step}"):
+            replay.update_priorities(ids, errors + self.args.prioritized_replay_eps)
 
     def train_on_batch(self, compute_loss: Callable, step_optimizer: Callable, *tensors: Tensor) -> tuple:
         self.optimizer.zero_grad()
@@ -313,6 +312,14 @@ def sample_epsilon_greedy(q_values: np.ndarray, epsilon: float, rng: Generator) 
     num_envs, num_actions = q_values.shape
     explore = rng.random(num_envs) < epsilon
     return np.where(explore, rng.integers(num_actions, size=num_envs), q_values.argmax(1))
+
+
+def copy_network(agent: Agent) -> QNetwork:
+    """Return a frozen copy in eval mode. Storing its large layer in `agent.dtype` saves a cast in each pass."""
+    network = copy.deepcopy(agent.q_network).requires_grad_(False).eval()
+    if agent.args.tau == 1:  # soft updates need float32
+        network.hidden.to(agent.dtype)
+    return network
 
 
 def make_optimizer(network: nn.Module, args: Args, device: torch.device) -> Optimizer:
@@ -529,8 +536,7 @@ def get_eval_frequency(args: Args) -> int:
 
 def run_episodes(agent: Agent, envs: list[AtariEnvs], rng: Generator) -> Iterator:
     """Run one episode in each env, with a copy of the network. Yield the env and an `EvalStep` after each step."""
-    network = copy.deepcopy(agent.q_network).requires_grad_(False).eval()
-    graph = CudaGraph(agent, network)
+    graph = CudaGraph(agent, copy_network(agent))
     active = envs
     while active:
         padding = envs[len(active) :] if graph.enabled else []  # a graph's shapes are fixed
@@ -542,7 +548,7 @@ def run_episodes(agent: Agent, envs: list[AtariEnvs], rng: Generator) -> Iterato
             env.send(actions[[index]])
         for index, env in enumerate(active):
             env.recv()
-            yield env, EvalStep(q_values[index].max().item(), env.rewards.item(), env.terminated.item())
+            yield env, EvalStep(q_values[index].max(), env.rewards.item(), env.terminated.item())
         active = [env for env in active if not env.done]
 
 
@@ -624,7 +630,7 @@ def record_video(agent: Agent, run: Run) -> None:
 COMPILE_OPTIONS: Any = {"dynamic": False, "options": {"deterministic": True, "combo_kernels": True}}
 
 
-def configure_device(args: Args) -> tuple[torch.device, torch.dtype]:
+def configure_device(args: Args) -> tuple:
     """Set process-wide performance options. Return the device, and the dtype of the hidden layers."""
     on_gpu = args.cuda and torch.cuda.is_available()
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # TF32, as in convolutions
@@ -977,7 +983,7 @@ def read_sources(env_id: str = "") -> dict:
     sources = {SCRIPT.name: read_source(__file__)}
     text = f"import {env_id}\n".encode() + read_source(__file__)
     for name, module in reversed(sys.modules.copy().items()):  # each importer precedes its imports
-        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        path = str(getattr(getattr(module, "__spec__", None), "origin", None))  # generated code has no spec
         package = name.split(".")[0]
         pattern = rf"(?m)^ *(import|from) .*\b{package}\b|\b{package}[\w.]*:\w"  # a statement, or an entry point
         if path.endswith(".py") and not path.startswith(excluded) and re.search(pattern.encode(), text):
@@ -1175,7 +1181,7 @@ class Run(NamedTuple):
 
 def catch_stop_signals(stack: ExitStack) -> list:
     """Return a list to which stop signals are appended. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
+    received: list = []
 
     def handle_signal(number: int, _: Any) -> None:
         if number == signal.SIGINT and number in received:

@@ -254,7 +254,7 @@ class Agent:
 
         self.q_network = QNetwork(args, self.num_actions, self.dtype)
         self.q_network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.target_network = copy.deepcopy(self.q_network).requires_grad_(False).eval()
+        self.target_network = copy_network(self)
         self.optimizer = make_optimizer(self.q_network, args, self.device)
         self.capture_graphs()
 
@@ -311,9 +311,8 @@ class Agent:
             return
         ids, errors = (torch.cat(parts).cpu().numpy() for parts in zip(*self.td_errors, strict=True))
         self.td_errors.clear()
-        if not np.isfinite(errors).all():
-            raise RunError(f"the loss is not finite at step {self.step}")
-        replay.update_priorities(ids, errors + self.args.prioritized_replay_eps)
+        with add_error_context(f"the loss is not finite at step {self.step}"):
+            replay.update_priorities(ids, errors + self.args.prioritized_replay_eps)
 
     def train_on_batch(self, compute_loss: Callable, step_optimizer: Callable, *tensors: Tensor) -> tuple:
         self.optimizer.zero_grad()
@@ -355,6 +354,15 @@ def sample_exploration_actions(agent: Agent, q_values: np.ndarray) -> np.ndarray
         weights = weights if weights.any() else np.ones(len(row))
         actions.append(agent.rng.choice(len(row), p=weights / weights.sum()))
     return np.array(actions)
+
+
+def copy_network(agent: Agent) -> QNetwork:
+    """Return a frozen copy in eval mode. Storing its large layer in `agent.dtype` saves a cast in each pass."""
+    network = copy.deepcopy(agent.q_network).requires_grad_(False).eval()
+    for layer in network.modules():
+        if isinstance(layer, WideLinear) and agent.args.tau == 1:  # soft updates need float32
+            layer.to(agent.dtype)
+    return network
 
 
 def make_optimizer(network: nn.Module, args: Args, device: torch.device) -> Optimizer:
@@ -501,7 +509,7 @@ def get_eval_frequency(args: Args) -> int:
 
 def make_eval_policy(agent: Agent, rng: Generator) -> Callable:
     """Return a function from an observation to a list of (action, max Q). It uses a copy of the network."""
-    graph = CudaGraph(agent, copy.deepcopy(agent.q_network).requires_grad_(False).eval())
+    graph = CudaGraph(agent, copy_network(agent))
 
     def select_actions(obs: np.ndarray) -> list[tuple[int, float]]:
         q_values = graph(torch.from_numpy(obs[None])).cpu().numpy()
@@ -615,7 +623,7 @@ def render_frames(args: Args, seed: int, actions: list[int]) -> Iterator[np.ndar
 COMPILE_OPTIONS: Any = {"dynamic": False, "options": {"deterministic": True, "combo_kernels": True}}
 
 
-def configure_device(args: Args) -> tuple[torch.device, torch.dtype]:
+def configure_device(args: Args) -> tuple:
     """Set process-wide performance options. Return the device, and the dtype of the hidden layers."""
     on_gpu = args.cuda and torch.cuda.is_available()
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # TF32, as in convolutions
@@ -926,7 +934,7 @@ def read_sources(env_id: str = "") -> dict:
     sources = {SCRIPT.name: read_source(__file__)}
     text = f"import {env_id}\n".encode() + read_source(__file__)
     for name, module in reversed(sys.modules.copy().items()):  # each importer precedes its imports
-        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        path = str(getattr(getattr(module, "__spec__", None), "origin", None))  # generated code has no spec
         package = name.split(".")[0]
         pattern = rf"(?m)^ *(import|from) .*\b{package}\b|\b{package}[\w.]*:\w"  # a statement, or an entry point
         if path.endswith(".py") and not path.startswith(excluded) and re.search(pattern.encode(), text):
@@ -1124,7 +1132,7 @@ class Run(NamedTuple):
 
 def catch_stop_signals(stack: ExitStack) -> list:
     """Return a list to which stop signals are appended. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
+    received: list = []
 
     def handle_signal(number: int, _: Any) -> None:
         if number == signal.SIGINT and number in received:

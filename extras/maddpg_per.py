@@ -541,7 +541,7 @@ def record_video(agent: Agent, run: Run) -> None:
 
 
 # ---- Device
-def configure_device(args: Args) -> tuple[torch.device, torch.dtype]:
+def configure_device(args: Args) -> tuple:
     """Set process-wide performance options. Return the device, and the dtype of the hidden layers."""
     on_gpu = args.cuda and torch.cuda.is_available()
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # TF32, as in convolutions
@@ -751,7 +751,7 @@ def read_sources(env_id: str = "") -> dict:
     sources = {SCRIPT.name: read_source(__file__)}
     text = f"import {env_id}\n".encode() + read_source(__file__)
     for name, module in reversed(sys.modules.copy().items()):  # each importer precedes its imports
-        path = str(getattr(module, "__dict__", {}).get("__file__"))
+        path = str(getattr(getattr(module, "__spec__", None), "origin", None))  # generated code has no spec
         package = name.split(".")[0]
         pattern = rf"(?m)^ *(import|from) .*\b{package}\b|\b{package}[\w.]*:\w"  # a statement, or an entry point
         if path.endswith(".py") and not path.startswith(excluded) and re.search(pattern.encode(), text):
@@ -949,7 +949,7 @@ class Run(NamedTuple):
 
 def catch_stop_signals(stack: ExitStack) -> list:
     """Return a list to which stop signals are appended. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
+    received: list = []
 
     def handle_signal(number: int, _: Any) -> None:
         if number == signal.SIGINT and number in received:

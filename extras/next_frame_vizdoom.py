@@ -400,7 +400,7 @@ def draw_rollout(predictor: Predictor, env: DoomEnv, rng: Generator, path: Path)
 
 
 # ---- Device
-def configure_device(args: Args) -> tuple[torch.device, torch.dtype]:
+def configure_device(args: Args) -> tuple:
     """Set process-wide performance options. Return the device, and the dtype of the hidden layers."""
     on_gpu = args.cuda and torch.cuda.is_available()
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")  # TF32, as in convolutions

@@ -153,7 +153,7 @@ def test_target_network_deleted_or_aliased(assignment):
     train(double_dqn_atari, run_dir="first", total_timesteps=2)
     script = import_patched_script(
         double_dqn_atari,
-        ("self.target_network = copy.deepcopy(self.q_network).requires_grad_(False).eval()", assignment),
+        ("self.target_network = copy_network(self)", assignment),
         ("agent.target_network(batch", "agent.q_network(batch"),
         ("agent.update_target_network()", "pass"),
     )

@@ -84,6 +84,8 @@ LAUNCHER = """
 import json, multiprocessing, pathlib, sys
 sys.path.append("libraries")
 import config, mine
+generated = sys.modules["torch.generated"] = type(sys)("torch.generated")  # as torch.compile creates them
+generated.__file__ = __file__
 for name in "mine.py", "my_losses.py", "my_constants.py":
     pathlib.Path(name).write_text("edited = True")
 mine.train(mine.Args(**json.loads(sys.argv[1])))

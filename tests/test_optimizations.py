@@ -14,6 +14,7 @@ from helpers import (
     get_test_id,
     import_patched_script,
     load_run,
+    make_args,
     train,
 )
 from helpers import dueling_ddqn_per_atari as dueling
@@ -82,6 +83,14 @@ def test_wide_linear_in_bf16_is_linear(monkeypatch):
     monkeypatch.delattr(F, "conv2d")
     layer, x = dueling.WideLinear(3136, 512).bfloat16(), torch.randn(8, 3136).bfloat16()
     assert torch.equal(layer(x), F.linear(x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("script", [double_dqn_atari, dueling], ids=get_test_id)
+@pytest.mark.parametrize(("tau", "dtype"), [(1, torch.bfloat16), (0.5, torch.float32)])
+def test_target_stores_large_layer_in_bf16_unless_averaged(script, tau, dtype):
+    agent = script.Agent(make_args(script, precision="bf16", tau=tau, **FAST_ENV))
+    assert max(agent.target_network.parameters(), key=torch.numel).dtype == dtype
+    assert {weight.dtype for weight in agent.q_network.parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize(

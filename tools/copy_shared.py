@@ -24,7 +24,7 @@ SCRIPTS = {
     "dqn_atari.py": Script("double_dqn_atari.py", "compute_td_loss"),
     "dueling_ddqn_per_atari.py": Script(
         "double_dqn_atari.py",
-        """Hyperparameters QNetwork compute_td_loss run_training_loop make_replay_buffer
+        """Hyperparameters QNetwork compute_td_loss run_training_loop copy_network make_replay_buffer
         Agent. Agent.__init__ Agent.prefetch_batches Agent.update_network Agent.train_on_batch""",
     ),
     "extras/rainbow_atari.py": Script(
@@ -36,11 +36,11 @@ SCRIPTS = {
         "double_dqn_atari.py",
         """Hyperparameters Args QNetwork compute_td_loss run_training_loop make_replay_buffer
         Agent. Agent.__init__ Agent.is_due Agent.update_network inspect_env make_env validate_env
-        evaluate_policy record_video PROTOCOL_ARGS read_stored_args Run. check train""",
+        evaluate_policy copy_network record_video PROTOCOL_ARGS read_stored_args Run. check train""",
     ),
     "extras/ddqn_vizdoom.py": Script(
         "dueling_ddqn_per_atari.py",
-        """Hyperparameters Args QNetwork compute_td_loss run_training_loop make_optimizer
+        """Hyperparameters Args QNetwork compute_td_loss run_training_loop copy_network make_optimizer
         Agent.__init__ Agent.select_actions Agent.train_on_batch get_eval_frequency run_episode evaluate_policy
         record_video PROTOCOL_ARGS read_stored_args check train""",
     ),
