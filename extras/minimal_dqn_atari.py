@@ -137,7 +137,7 @@ def train(args: Args) -> Path:
         repeat_action_probability=options["repeat_action_probability"],
         reward_clipping=False,
     )
-    num_actions = int(envs.single_action_space.n)
+    num_actions = int(envs.single_action_space.n)  # type: ignore[attr-defined]
     replay = ReplayBuffer(
         args.buffer_size, stack=4, num_envs=args.num_envs, n_step=args.n_step, gamma=args.gamma, seed=args.seed
     )
