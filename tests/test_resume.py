@@ -139,7 +139,7 @@ def test_missing_replay_file_is_rejected():
     assert read_all_files("run") == before
 
 
-@pytest.mark.parametrize("name", ["format-1-run", "release-0.2-run"])
+@pytest.mark.parametrize("name", ["format-1-run", "release-0.2-run", "release-0.3-run"])
 def test_released_run_resumes(name):
     shutil.copytree(ROOT / "tests/data" / name, "run")
     state = load_tensors(train(cartpole_ddqn, **read_config()["args"] | {"total_timesteps": 310}), "checkpoint.pt")
