@@ -31,6 +31,8 @@ FAST_ENV = {"env_id": "MinAtar/SpaceInvaders-v1"}  # four actions, like Breakout
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 SCRIPTS = [*ATARI, cartpole_ddqn, maddpg_per, *(pytest.param(script, marks=posix_only) for script in DOOM)]
+# dqn_atari.py differs from double_dqn_atari.py only in its loss, which a test checks.
+DISTINCT_LOOPS = SCRIPTS[1:]
 
 
 def wait_until(condition):

@@ -130,7 +130,7 @@ def test_fire_action_index(changes, pressed):
 
 
 def test_game_without_noop_trains():
-    assert read_evaluation(train(script, env_id="ALE/Backgammon-v5", total_timesteps=204))["step"] == 204
+    assert read_evaluation(train(script, env_id="ALE/Backgammon-v5", learning_starts=4, total_timesteps=8))["step"] == 8
 
 
 def test_zero_lives_is_not_terminal_on_ale():

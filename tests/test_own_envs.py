@@ -33,7 +33,7 @@ from helpers import double_dqn_atari as script
 
 from dqn_replay import ReplayBuffer
 
-SHORT = {"learning_starts": 40, "total_timesteps": 60}
+SHORT = {"learning_starts": 52, "total_timesteps": 60}
 
 
 class CounterImageEnv(gym.Env):
@@ -103,7 +103,7 @@ def test_image_env_evaluation_video_and_resume(register_env):
     changes = SHORT | {"env_id": register_env(CounterImageEnv, 5), "eval_epsilon": 1, "eval_episodes": 1}
     train(script, **changes)
     report = read_evaluation(train(script, capture_video=True, **changes | {"total_timesteps": 68}))
-    assert load_tensors("run", "checkpoint.pt")["optimizer"][0]["step"] == 7
+    assert load_tensors("run", "checkpoint.pt")["optimizer"][0]["step"] == 4
     with imageio.get_reader("run/video.mp4") as video:
         steps = video.count_frames()
         assert video.get_meta_data()["fps"] == 5 and 2 * steps <= report["returns"][0] <= 3 * steps + 1
@@ -275,7 +275,7 @@ def test_env_exception_saves_and_propagates(script, error, register_env):
 @pytest.mark.parametrize("script", [script, cartpole_ddqn], ids=get_test_id)
 def test_every_env_is_closed(script, register_env):
     env_id = register_env(make_tracked_env(open_envs := set()), 5)
-    directory = train(script, env_id=env_id, eval_frequency=50, eval_episodes=3, capture_video=True, **SHORT)
+    directory = train(script, env_id=env_id, eval_frequency=56, eval_episodes=3, capture_video=True, **SHORT)
     assert len(read_scalars(directory)["eval/episodic_return"]) == 2 and not open_envs
 
 

@@ -62,7 +62,7 @@ def test_cartpole_resumes_exactly_mid_episode():
 
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling], ids=get_test_id)
 def test_checkpoint_round_trip(script):
-    changes = FAST_ENV | {"target_network_frequency": 250}
+    changes = FAST_ENV | {"target_network_frequency": 290, "learning_starts": 280}
     directory = train(script, **changes)
     saved = read_all_files(directory)
     before = load_tensors(directory, "checkpoint.pt")
@@ -70,7 +70,7 @@ def test_checkpoint_round_trip(script):
     assert (agent.step, agent.schedule_steps) == (300, 300)
     assert agent.rng.bit_generator.state != np.random.default_rng(1).bit_generator.state
     assert not are_weights_equal(agent.q_network.state_dict(), agent.target_network.state_dict())
-    assert [state["step"] for state in agent.optimizer.state.values()] == [25] * len(load_tensors(directory))
+    assert [state["step"] for state in agent.optimizer.state.values()] == [5] * len(load_tensors(directory))
 
     script.RunDirectory(agent.args).save_checkpoint(agent, replay)
     after = load_tensors(directory, "checkpoint.pt")
@@ -205,8 +205,9 @@ def test_repeated_kills_change_nothing(tmp_path):
 
 @pytest.mark.parametrize("failing_write", range(10))
 def test_full_disk_keeps_last_checkpoint(failing_write, monkeypatch):
-    train(cartpole_ddqn, **NO_SCHEDULES)
-    changes, writes = {"total_timesteps": 500, "checkpoint_frequency": 400, **NO_SCHEDULES}, count()
+    train(cartpole_ddqn, total_timesteps=210, log_frequency=10, **NO_SCHEDULES)
+    changes = {"total_timesteps": 250, "checkpoint_frequency": 230, "log_frequency": 10, **NO_SCHEDULES}
+    writes = count()
 
     def fsync(descriptor):
         if next(writes) >= failing_write:

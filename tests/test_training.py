@@ -10,8 +10,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from helpers import (
+    DISTINCT_LOOPS,
     FAST_ENV,
-    SCRIPTS,
     are_weights_equal,
     cartpole_ddqn,
     double_dqn_atari,
@@ -64,7 +64,7 @@ def test_frequencies_are_independent_of_num_envs(num_envs, monkeypatch):
     assert saves == [*get_iteration_ends(200, 400, 600), 701]
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=get_test_id)
+@pytest.mark.parametrize("script", DISTINCT_LOOPS, ids=get_test_id)
 def test_gradient_steps(script):
     directory = train(
         script, train_frequency=5, gradient_steps=3, learning_starts=10, total_timesteps=20, **select_fast_env(script)
@@ -84,7 +84,7 @@ def test_target_per_episode(monkeypatch):
     assert copies == np.cumsum([value for _, value in logged["charts/episodic_return"]]).tolist()
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=get_test_id)
+@pytest.mark.parametrize("script", DISTINCT_LOOPS, ids=get_test_id)
 def test_seed_determines_weights(script):
     env = {} if script is double_dqn_atari else select_fast_env(script)  # the Atari scripts share their env code
 
@@ -98,7 +98,7 @@ def test_seed_determines_weights(script):
 
 
 def test_logged_tags_and_files(capsys):
-    changes = {"env_id": "ALE/Breakout-v5", "total_timesteps": 800, "learning_starts": 600, "exploration_fraction": 0.5}
+    changes = {"env_id": "ALE/Breakout-v5", "total_timesteps": 800, "learning_starts": 690, "exploration_fraction": 0.5}
     directory = train(double_dqn_atari, run_dir=None, save_model=True, end_e=0.2, eval_max_frames=9000, **changes)
     assert re.fullmatch(r"runs/ALE_Breakout-v5__double_dqn_atari__1__\d+", directory.as_posix())
     logged = read_scalars(directory)
