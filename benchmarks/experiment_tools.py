@@ -22,10 +22,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-from dqn_tools import sweep_plan
 from dqn_tools.console import format_markdown_table
 from dqn_tools.human_scores import SUITES
 from dqn_tools.scripts import find_script
+from dqn_tools.sweep import plan
 
 SCRIPT, GAMES = "double_dqn_atari", SUITES["atari100k"][:10]
 TAGS = {  # steps between points -> the tags logged that often
@@ -89,8 +89,8 @@ def time_sweep(root: Path) -> dict[str, float]:
     grid, seeds = ("learning-rate=1e-5,3e-5,1e-4,3e-4,1e-3", "n-step=1,3"), (1, 2, 3, 4, 5)
     startup = time_command("sweep", "--help")
     start_time = time.perf_counter()
-    runs = sweep_plan.plan_runs(sweep_plan.Args((SCRIPT,), tuple(GAMES), seeds, grid, root / "sweep"), [])
-    sweep_plan.validate_runs([run for run in runs if run.get_status() != "finished"])
+    runs = plan.plan_runs(plan.Args((SCRIPT,), tuple(GAMES), seeds, grid, root / "sweep"), [])
+    plan.validate_runs([run for run in runs if run.get_status() != "finished"])
     planning = time.perf_counter() - start_time
     for run in runs:
         write_run(run.run_dir, {}, 1000, 0)

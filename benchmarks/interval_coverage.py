@@ -10,8 +10,8 @@ import numpy as np
 import tyro
 from scipy import stats
 
+from dqn_tools.compare.intervals import IntervalMethod, Statistic, estimate_statistic
 from dqn_tools.console import exit_with_error, format_markdown_table
-from dqn_tools.intervals import IntervalMethod, Statistic, estimate_statistic
 
 SEED_COUNTS = 3, 5, 10
 POPULATION_SIZE = 4000  # quantiles that represent each env's distribution

@@ -8,7 +8,7 @@ from importlib.metadata import PathDistribution
 import pytest
 from tensorboard.summary.writer import event_file_writer
 
-from dqn_tools.sweep_runs import STOP_SIGNALS
+from dqn_tools.sweep.run import STOP_SIGNALS
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # otherwise the thread count, and so the rounding, follows the load
 pytest.register_assert_rewrite("reference_replay", "helpers", "fake_cuda")

@@ -10,8 +10,11 @@ import pytest
 import tyro
 from helpers import ROOT, double_dqn_atari
 
-from dqn_tools import compare, scripts, sweep, sweep_plan
-from dqn_tools.sweep_flags import parse_grid_axis
+from dqn_tools import scripts
+from dqn_tools.compare import command as compare
+from dqn_tools.sweep import command as sweep
+from dqn_tools.sweep import plan
+from dqn_tools.sweep.flags import parse_grid_axis
 
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 INSTALLED = scripts.find_installed_scripts()
@@ -54,7 +57,7 @@ def test_command_parses(command, get_args_class):
 
     args.scripts = tuple(entry for entry in args.scripts if Path(entry.split()[0]).stem in INSTALLED)
     args.scripts = tuple(re.sub(r"^(extras/)?(\w+)\.py", r"\2", entry) for entry in args.scripts)
-    runs = sweep_plan.plan_runs(dataclasses.replace(args, env_ids=("Env-v0",), seeds=(1,)), arguments[separator + 1 :])
+    runs = plan.plan_runs(dataclasses.replace(args, env_ids=("Env-v0",), seeds=(1,)), arguments[separator + 1 :])
     for run in runs:
         assert tyro.cli(get_args_class(run.script.name), args=run.flags).env_id == "Env-v0"
 

@@ -13,8 +13,8 @@ import numpy as np
 import tyro
 
 from dqn_replay import ReplayBuffer
+from dqn_tools.compare.plots import FigureWriter, assign_styles, label_axes
 from dqn_tools.console import exit_with_error, format_markdown_table, run_command
-from dqn_tools.plots import FigureWriter, assign_styles, label_axes
 
 STATES = np.linspace(-6, 6, 1201)
 FITS: list[tuple[str, Callable[[np.ndarray], np.ndarray], int]] = [  # the true value, and the degree of the fits

@@ -43,7 +43,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install ./csrc "${{ matrix.numpy }}" pytest pytest-xdist
-      - run: pytest -o pythonpath= tests/test_replay_*.py
+      - run: pytest -o pythonpath= tests/replay/test_replay_*.py
 
   wheels:
     strategy:

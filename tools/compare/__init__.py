@@ -1,0 +1,1 @@
+"""dqn-compare: statistics, tables and figures of runs."""

@@ -1,0 +1,3 @@
+from dqn_tools.compare.command import cli
+
+cli()

@@ -1,0 +1,1 @@
+"""Reads run directories, for dqn-sweep and dqn-compare."""

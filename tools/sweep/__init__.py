@@ -1,0 +1,1 @@
+"""dqn-sweep: plans runs, and trains them on this machine or on SLURM."""

@@ -1,0 +1,3 @@
+from dqn_tools.sweep.command import cli
+
+cli()
