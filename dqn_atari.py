@@ -462,12 +462,13 @@ class FilterInfo(gym.Wrapper):
         return {name: info[name] for name in ("lives", "episode_frame_number") if np.isscalar(info.get(name))}
 
 
-def validate_env(args: Args) -> None:
-    wrap_grayscale(inspect_env(args.env_id))
-    options: Any = {"render_mode": "rgb_array"} if args.capture_video else {}
-    with gym.make(args.env_id, **options) as env:
+@cache
+def validate_env(env_id: str, capture_video: bool) -> None:
+    wrap_grayscale(inspect_env(env_id))
+    options: Any = {"render_mode": "rgb_array"} if capture_video else {}
+    with gym.make(env_id, **options) as env:
         image, _ = env.reset(seed=0)
-        if args.capture_video and np.ndim(env.render()) != 3:  # type: ignore[arg-type]
+        if capture_video and np.ndim(env.render()) != 3:  # type: ignore[arg-type]
             raise ValueError("--capture-video requires render_mode='rgb_array'")
 
     if image.shape[2:] == (3,) and image.dtype == np.uint8 and 1 < np.ptp(image) <= 10:  # as in MiniGrid
@@ -1161,7 +1162,7 @@ def check(args: Args) -> None:
         with add_error_context("--capture-video requires the `video` extra"):
             metadata.version("imageio-ffmpeg")
     with add_error_context(f"--env-id {args.env_id!r}"):
-        validate_env(args)
+        validate_env(args.env_id, args.capture_video)
 
     stored = read_stored_args(args.run_dir)
     if args.num_envs == 0:

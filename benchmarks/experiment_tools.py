@@ -27,7 +27,7 @@ from dqn_tools.human_scores import SUITES
 from dqn_tools.scripts import find_script
 from dqn_tools.sweep import plan
 
-SCRIPT, GAMES = "double_dqn_atari", SUITES["atari100k"][:10]
+SCRIPT = "double_dqn_atari"
 TAGS = {  # steps between points -> the tags logged that often
     100: ["charts/epsilon", "charts/SPS", "losses/td_loss", "losses/q_values", "losses/grad_norm", "charts/beta"],
     200: ["charts/episodic_return", "charts/episodic_length"],
@@ -38,6 +38,7 @@ TAGS = {  # steps between points -> the tags logged that often
 @dataclass
 class Args:
     steps: int = 10_000_000  # of each compared run; a multiple of 100,000
+    env_ids: tuple[str, ...] = tuple(SUITES["atari100k"][:10])  # each has 10 compared runs and 50 planned ones
 
 
 def write_events(path: Path, steps: int) -> None:
@@ -70,10 +71,10 @@ def time_command(tool: str, *arguments: object) -> float:
     return time.perf_counter() - start_time
 
 
-def time_compare(root: Path, steps: int) -> dict[str, float]:
+def time_compare(root: Path, env_ids: tuple[str, ...], steps: int) -> dict[str, float]:
     write_events(events := root / "events", steps)
     rng = np.random.default_rng(0)
-    for index, (env_id, n_step, seed) in enumerate(product(GAMES, (1, 3), range(5))):
+    for index, (env_id, n_step, seed) in enumerate(product(env_ids, (1, 3), range(5))):
         run_dir = root / "runs" / str(index)
         write_run(run_dir, {"env_id": env_id, "n_step": n_step, "seed": seed}, steps, rng.uniform(0, 100 * n_step))
         os.link(events, run_dir / "events.out.tfevents.0")
@@ -81,22 +82,22 @@ def time_compare(root: Path, steps: int) -> dict[str, float]:
     return {
         "dqn-compare --help": time_command("compare", "--help"),
         f"dqn-compare, 1 run of {size}": time_command("compare", root / "runs/0", "--out", root / "one"),
-        "dqn-compare, 100 such runs on 10 games": time_command("compare", root / "runs", "--out", root / "all"),
+        f"dqn-compare, {10 * len(env_ids)} such runs": time_command("compare", root / "runs", "--out", root / "all"),
     }
 
 
-def time_sweep(root: Path) -> dict[str, float]:
+def time_sweep(root: Path, env_ids: tuple[str, ...]) -> dict[str, float]:
     grid, seeds = ("learning-rate=1e-5,3e-5,1e-4,3e-4,1e-3", "n-step=1,3"), (1, 2, 3, 4, 5)
     startup = time_command("sweep", "--help")
     start_time = time.perf_counter()
-    runs = plan.plan_runs(plan.Args((SCRIPT,), tuple(GAMES), seeds, grid, root / "sweep"), [])
+    runs = plan.plan_runs(plan.Args((SCRIPT,), env_ids, seeds, grid, root / "sweep"), [])
     plan.validate_runs([run for run in runs if run.get_status() != "finished"])
     planning = time.perf_counter() - start_time
     for run in runs:
         write_run(run.run_dir, {}, 1000, 0)
         run.save_command(run.command)
         run.save_exit_code(0)
-    arguments = "--scripts", SCRIPT, "--env-ids", *GAMES, "--seeds", *seeds, "--grid", *grid, "--out", root / "sweep"
+    arguments = "--scripts", SCRIPT, "--env-ids", *env_ids, "--seeds", *seeds, "--grid", *grid, "--out", root / "sweep"
     return {
         "dqn-sweep --help": startup,
         f"dqn-sweep, {len(runs)} runs planned and their flags validated": startup + planning,
@@ -108,7 +109,7 @@ def main(args: Args) -> None:
     if args.steps < 1 or args.steps % 100_000:
         raise SystemExit("error: --steps must be a positive multiple of 100,000")
     with TemporaryDirectory() as root:
-        seconds = time_compare(Path(root), args.steps) | time_sweep(Path(root))
+        seconds = time_compare(Path(root), args.env_ids, args.steps) | time_sweep(Path(root), args.env_ids)
     rows = [[name, f"{value:.1f}"] for name, value in seconds.items()]
     print(format_markdown_table([[f"On {os.cpu_count()} cores", "seconds"], *rows]))
 

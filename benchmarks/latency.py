@@ -30,6 +30,7 @@ class Args:
     env_id: str = "SeaquestNoFrameskip-v4"
     episodes: tuple[int, ...] = (1, 10)  # episodes per evaluation
     rows: tuple[int, ...] = (10_000, 1_000_000)  # transitions per checkpoint
+    log_points: int = 1000
 
 
 def time_call(function: Callable[[], object]) -> float:
@@ -78,7 +79,8 @@ def write_synced(path: Path, content: bytes) -> None:
 
 def time_checkpoint(env_id: str, row_count: int) -> list[list[str]]:
     with open_run(env_id=env_id) as (agent, replay, run):
-        for step in islice(cycle(record_random_steps(env_id, replay.num_envs, 4000)), row_count // replay.num_envs):
+        recording = record_random_steps(env_id, replay.num_envs, min(row_count, 4000))
+        for step in islice(cycle(recording), row_count // replay.num_envs):
             replay.add(*step)
         agent.step = row_count
         agent.update_network(replay)
@@ -94,7 +96,7 @@ def time_checkpoint(env_id: str, row_count: int) -> list[list[str]]:
         ]
 
 
-def time_logging(env_id: str, point_count: int = 1000) -> list[str]:
+def time_logging(env_id: str, point_count: int) -> list[str]:
     with open_run(env_id=env_id) as (agent, replay, run):
         for step in record_random_steps(env_id, replay.num_envs, 100):
             replay.add(*step)
@@ -116,7 +118,7 @@ def main(args: Args) -> None:
         table += time_evaluation(args.env_id, episode_count)
     for row_count in args.rows:
         table += time_checkpoint(args.env_id, row_count)
-    print_table([*table, time_logging(args.env_id)])
+    print_table([*table, time_logging(args.env_id, args.log_points)])
 
 
 if __name__ == "__main__":

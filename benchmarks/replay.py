@@ -33,6 +33,7 @@ class Args:
     capacity: int = 1_000_000  # transitions per buffer; the baselines take 7 to 57 kB for each
     recorded: int = 40_000  # transitions of each game to record, at 7 kB each
     num_envs: int = 8  # transitions per add
+    baselines: tuple[str, ...] = tuple(BASELINES)  # the buffers to compare with
     chart: Path = Path("replay-benchmark.png")  # output path of the chart
 
 
@@ -60,12 +61,15 @@ def get_measured_columns(results: Results) -> list[str]:
 
 def print_results(title: str, results: Results) -> None:
     columns = get_measured_columns(results)
-    best = {column: min(row[column] for name, row in results.items() if name in BASELINES) for column in columns}
+    baselines = [row for name, row in results.items() if name in BASELINES]
     rows = [[title, "transitions", *columns]]
     for name, row in results.items():
         cells = [f"{row[column]:,.{int(row[column] < 100)}f}" for column in columns]
-        ratios = ["" if name in BASELINES else f" ({best[column] / row[column]:.1f}x)" for column in columns]
-        rows.append([name, f"{row['transitions']:,}", *map(str.__add__, cells, ratios, strict=True)])
+        if baselines and name not in BASELINES:
+            for index, column in enumerate(columns):
+                best = min(baseline[column] for baseline in baselines)
+                cells[index] += f" ({best / max(row[column], 0.001):.1f}x)"  # a tiny buffer may add no resident page
+        rows.append([name, f"{row['transitions']:,}", *cells])
     print_table(rows)
 
 
@@ -99,6 +103,8 @@ def main(args: Args) -> None:
         exit_with_error(f"--num-envs must be between 1 and 64, got {args.num_envs}")
     if not args.env_ids:
         exit_with_error("--env-ids must name at least one game")
+    if not set(args.baselines) <= BASELINES.keys():
+        exit_with_error(f"--baselines must be among {list(BASELINES)}, got {list(args.baselines)}")
     if args.capacity < 10_000:
         exit_with_error(f"--capacity must be at least 10000, got {args.capacity}")
     if args.recorded < 1000:
@@ -118,7 +124,7 @@ def main(args: Args) -> None:
     candidates = [
         (f"{name}, {game}", name, recording) for game, recording in recordings.items() for name in DQN_REPLAY_VARIANTS
     ]
-    candidates += [(name, name, next(iter(recordings.values()))) for name in BASELINES]
+    candidates += [(name, name, next(iter(recordings.values()))) for name in args.baselines]
     jobs = list(product(zip(tables, (0, 0.6), strict=True), candidates))
     for (title, alpha), (label, name, recording) in tqdm(jobs, unit="buffer", leave=False):
         if row := measure_buffer(name, alpha, recording, args):

@@ -103,7 +103,7 @@ def print_thread_table(replay: ReplayBuffer, batch_size: int, thread_counts: lis
 
 def main(args: Args) -> None:
     require_extra("bench", "torchrl")
-    for name, minimum in {"capacity": 50_000, "recorded": 5000, "batch_size": 1, "num_threads": 1}.items():
+    for name, minimum in {"capacity": 5000, "recorded": 2000, "batch_size": 1, "num_threads": 1}.items():
         if getattr(args, name) < minimum:
             exit_with_error(f"--{name.replace('_', '-')} must be at least {minimum}, got {getattr(args, name)}")
     if args.capacity * 84 * 84 > 0.8 * psutil.virtual_memory().available:

@@ -8,20 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import tyro
-from common import generate_random_steps, print_table, record_random_steps, require_bench_extra
+from common import generate_random_steps, print_table, record_random_steps
 from replay_timing import get_resident_bytes
 from tqdm import tqdm
 
 from dqn_replay import ReplayBuffer
+from dqn_tools.console import exit_with_error
 from dqn_tools.human_scores import ENV_IDS
 
 
 @dataclass
 class Args:
-    fill: str | None = (
-        None  # fill and wrap a buffer of a million transitions of this env id; None: extrapolate all 57 games
-    )
-    turns: int = 5  # with --fill, how many million steps to add
+    fill: str | None = None  # fill and wrap a buffer with this env id; None: extrapolate each of --env-ids
+    capacity: int = 1_000_000  # with --fill
+    turns: int = 5  # with --fill, how many times the capacity to add
+    env_ids: tuple[str, ...] = tuple(ENV_IDS)  # without --fill; the default is the 57 games
     steps: int = 10_000  # without --fill, the steps of each game to extrapolate from
 
 
@@ -32,18 +33,19 @@ def estimate_gigabytes(env_id: str, steps: int) -> float:
     return replay.nbytes / steps / 1000
 
 
-def print_estimates(steps: int) -> None:
-    sizes = {name: estimate_gigabytes(name, steps) for name in tqdm(ENV_IDS, unit="game", leave=False)}
+def print_estimates(env_ids: tuple[str, ...], steps: int) -> None:
+    sizes = {name: estimate_gigabytes(name, steps) for name in tqdm(env_ids, unit="game", leave=False)}
     print_table([["Game", "GB"], *([name, f"{sizes[name]:.2f}"] for name in sorted(sizes, key=sizes.__getitem__))])
     print(f"\nMedian of {len(sizes)} games: {np.median(list(sizes.values())):.2f} GB. Uncompressed: 7.06 GB.")
 
 
-def measure_filled_buffer(env_id: str, turns: int) -> None:
-    steps = cycle(record_random_steps(env_id, 8, 50_000))  # repetition does not improve the compression
+def measure_filled_buffer(env_id: str, capacity: int, turns: int) -> None:
+    steps = cycle(record_random_steps(env_id, 8, min(capacity, 50_000)))  # repetition does not improve the compression
     before = get_resident_bytes()
-    replay, rows = ReplayBuffer(1_000_000, stack=4, num_envs=8), [["Steps", "resident GB", "nbytes, GB"]]
-    for added in range(500_000, turns * 1_000_000 + 1, 500_000):
-        for step in islice(steps, 500_000 // 8):
+    replay = ReplayBuffer(capacity, stack=4, num_envs=8)
+    rows = [["Steps", "resident GB", "nbytes, GB"]]
+    for added in range(capacity // 2, turns * capacity + 1, capacity // 2):
+        for step in islice(steps, capacity // 2 // 8):
             replay.add(*step)
         rows.append([f"{added:,}", f"{(get_resident_bytes() - before) / 1e9:.3f}", f"{replay.nbytes / 1e9:.3f}"])
     print_table(rows)
@@ -56,10 +58,14 @@ def measure_filled_buffer(env_id: str, turns: int) -> None:
         print(f"Loaded it in {time.perf_counter() - saved:.1f} s.")
 
 
-if __name__ == "__main__":
-    args = tyro.cli(Args, description=__doc__)
-    require_bench_extra()
+def main(args: Args) -> None:
+    if args.capacity < 100 or args.turns < 1 or args.steps < 2 or not args.env_ids:
+        exit_with_error("expected --capacity >= 100, --turns >= 1, --steps >= 2, and non-empty --env-ids")
     if args.fill:
-        measure_filled_buffer(args.fill, max(args.turns, 1))
+        measure_filled_buffer(args.fill, args.capacity, args.turns)
     else:
-        print_estimates(max(args.steps, 2))
+        print_estimates(args.env_ids, args.steps)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args, description=__doc__))

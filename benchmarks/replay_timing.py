@@ -15,17 +15,20 @@ import numpy as np
 import psutil
 from replay_baselines import BASELINES, DQN_REPLAY_VARIANTS, Recording
 
+ROUND_SECONDS = 0.05
+
 
 def get_resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
 def time_call_us(prepare: Callable[[], Callable[[], Any]]) -> float:
-    """The median over nine rounds of 50 ms of the mean time of a call, excluding its preparation."""
+    """The median over nine rounds of the mean time of a call, excluding its preparation."""
     means = []
     for _ in range(9):
-        times, deadline = [], time.perf_counter() + 0.05
-        while time.perf_counter() < deadline:
+        times: list[float] = []
+        deadline = time.perf_counter() + ROUND_SECONDS
+        while not times or time.perf_counter() < deadline:
             call, start = prepare(), time.perf_counter()
             call()
             times.append(time.perf_counter() - start)

@@ -77,7 +77,7 @@ def measure_throughput(model: DQN, steps: int) -> float:
 def main(args: Args) -> None:
     for name, minimum in {"capacity": 100, "their_capacity": 100, "recorded": 100, "rounds": 1, "steps": 4}.items():
         if getattr(args, name) < minimum:
-            exit_with_error(f"--{name.replace('_', '-')} must be at minimum {minimum}, got {getattr(args, name)}")
+            exit_with_error(f"--{name.replace('_', '-')} must be at least {minimum}, got {getattr(args, name)}")
     gym.register_envs(ale_py)
     if not str(getattr(gym.registry.get(args.env_id), "entry_point", "")).startswith("ale_py"):
         exit_with_error(f"--env-id must be an Atari game, such as PongNoFrameskip-v4, got {args.env_id!r}")

@@ -135,7 +135,7 @@ class NoisyLinear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, std: float) -> None:
         super().__init__(inputs, outputs)
         self.is_noisy = std > 0
-        if self.is_noisy:
+        if std:
             self.weight_scale = nn.Parameter(torch.full_like(self.weight, std / math.sqrt(inputs)))
             self.bias_scale = nn.Parameter(torch.full_like(self.bias, std / math.sqrt(inputs)))
 
@@ -154,7 +154,7 @@ class MotionConv2d(nn.Conv2d):
 
     def __init__(self, *sizes: Any) -> None:
         super().__init__(*sizes)
-        frames = torch.eye(self.in_channels)
+        frames = torch.eye(4)
         self.mix = nn.Buffer(torch.cat([6 * frames.diff(dim=0), 3 * frames[-1:]]))  # (channels, frames)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -590,12 +590,13 @@ class FilterInfo(gym.Wrapper):
         return {name: info[name] for name in ("lives", "episode_frame_number") if np.isscalar(info.get(name))}
 
 
-def validate_env(args: Args) -> None:
-    wrap_grayscale(inspect_env(args.env_id))
-    options: Any = {"render_mode": "rgb_array"} if args.capture_video else {}
-    with gym.make(args.env_id, **options) as env:
+@cache
+def validate_env(env_id: str, capture_video: bool) -> None:
+    wrap_grayscale(inspect_env(env_id))
+    options: Any = {"render_mode": "rgb_array"} if capture_video else {}
+    with gym.make(env_id, **options) as env:
         image, _ = env.reset(seed=0)
-        if args.capture_video and np.ndim(env.render()) != 3:  # type: ignore[arg-type]
+        if capture_video and np.ndim(env.render()) != 3:  # type: ignore[arg-type]
             raise ValueError("--capture-video requires render_mode='rgb_array'")
 
     if image.shape[2:] == (3,) and image.dtype == np.uint8 and 1 < np.ptp(image) <= 10:  # as in MiniGrid
@@ -1294,7 +1295,7 @@ def check(args: Args) -> None:
         with add_error_context("--capture-video requires the `video` extra"):
             metadata.version("imageio-ffmpeg")
     with add_error_context(f"--env-id {args.env_id!r}"):
-        validate_env(args)
+        validate_env(args.env_id, args.capture_video)
 
     stored = read_stored_args(args.run_dir)
     if args.num_envs == 0:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import tyro
-from helpers import ROOT, double_dqn_atari
+from documents import ROOT
 
+import double_dqn_atari
 from dqn_tools import scripts
 from dqn_tools.compare import command as compare
 from dqn_tools.sweep import command as sweep

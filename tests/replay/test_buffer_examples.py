@@ -6,7 +6,7 @@ import tomllib
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, read_python_blocks
+from documents import ROOT, read_python_blocks
 from reference_replay import are_batches_equal, are_episodes_equal, get_all_transitions
 
 from dqn_replay import ReplayBuffer

@@ -5,10 +5,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import SCRIPTS, cartpole_ddqn, double_dqn_atari, dqn_atari, get_test_id, make_args, select_fast_env
+from helpers import (
+    cartpole_ddqn,
+    ddqn_vizdoom,
+    double_dqn_atari,
+    dqn_atari,
+    get_test_id,
+    make_args,
+    rainbow_atari,
+)
 from helpers import dueling_ddqn_per_atari as dueling
 
-from dqn_extras import maddpg_per
 from dqn_replay import Batch
 
 # Two transitions, from states 0 and 1 to states 2 and 3. The second is terminal.
@@ -28,25 +35,30 @@ def compute_tabular_loss(script, weights=(1.0, 1.0), **changes):
     return loss.item(), online.grad.tolist(), *(tensor.tolist() for tensor in rest)
 
 
-@pytest.mark.parametrize(("script", "changes"), [(dqn_atari, {}), (cartpole_ddqn, {"double": False})], ids=get_test_id)
+@pytest.mark.parametrize(
+    ("script", "changes"),
+    [(dqn_atari, {}), (cartpole_ddqn, {"double": False}), (ddqn_vizdoom, {"double": False})],
+    ids=get_test_id,
+)
 def test_dqn_target(script, changes):
     # Targets 1 + 0.5 * 10 = 6 and 2.5, against values 2 and 3.
-    assert compute_tabular_loss(script, **changes) == ((16 + 0.25) / 2, [[0, -4], [0.5, 0], [0, 0], [0, 0]], [2, 3])
+    assert compute_tabular_loss(script, **changes)[:3] == ((16 + 0.25) / 2, [[0, -4], [0.5, 0], [0, 0], [0, 0]], [2, 3])
     assert compute_tabular_loss(script, loss="huber", **changes)[:2] == (
         (3.5 + 0.125) / 2,
         [[0, -0.5], [0.25, 0], [0, 0], [0, 0]],
     )
 
 
-@pytest.mark.parametrize("script", [double_dqn_atari, dueling, cartpole_ddqn], ids=get_test_id)
+@pytest.mark.parametrize("script", [double_dqn_atari, dueling, cartpole_ddqn, ddqn_vizdoom], ids=get_test_id)
 def test_double_dqn_target(script):
     # The online network picks action 0, so the targets are 1 + 0.5 * 4 = 3 and 2.5.
     assert compute_tabular_loss(script)[:3] == ((1 + 0.25) / 2, [[0, -1], [0.5, 0], [0, 0], [0, 0]], [2, 3])
     assert compute_tabular_loss(script, loss="huber")[0] == (0.5 + 0.125) / 2
 
 
-def test_importance_weights_scale_loss_not_priority():
-    loss, gradient, _, td_errors = compute_tabular_loss(dueling, weights=(0.5, 0.0))
+@pytest.mark.parametrize("script", [dueling, ddqn_vizdoom], ids=get_test_id)
+def test_importance_weights_scale_loss_not_priority(script):
+    loss, gradient, _, td_errors = compute_tabular_loss(script, weights=(0.5, 0.0))
     assert (loss, gradient[:2], td_errors) == (0.5, [[0, -1], [0, 0]], [1, 0.5])  # the largest weight becomes 1
 
 
@@ -98,10 +110,13 @@ def test_nature_network_matches_cleanrl():
     assert torch.allclose(network(obs), network.network(obs / 255), atol=1e-6)
 
 
-@pytest.mark.parametrize("script", [script for script in SCRIPTS if script is not maddpg_per], ids=get_test_id)
+@pytest.mark.parametrize(
+    "script", [double_dqn_atari, dueling, rainbow_atari, cartpole_ddqn, ddqn_vizdoom], ids=get_test_id
+)
 @pytest.mark.parametrize(("tau", "expected"), [(1, 5), (0.25, 2), (2**-12, 1 + 2**-10)])
+@pytest.mark.usefixtures("small_networks", "fake_games")
 def test_target_update(script, tau, expected):
-    agent = script.Agent(make_args(script, tau=tau, **select_fast_env(script)))
+    agent = script.Agent(make_args(script, tau=tau))
     for network, value in (agent.q_network, 5), (agent.target_network, 1):
         for parameter in network.parameters():
             parameter.data.fill_(value)

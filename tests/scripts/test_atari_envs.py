@@ -129,6 +129,7 @@ def test_fire_action_index(changes, pressed):
     assert envs.actions == pressed
 
 
+@pytest.mark.usefixtures("small_networks")
 def test_game_without_noop_trains():
     assert read_evaluation(train(script, env_id="ALE/Backgammon-v5", learning_starts=4, total_timesteps=8))["step"] == 8
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    FAST_ENV,
     append_line,
     are_weights_equal,
     cartpole_ddqn,
@@ -23,7 +22,7 @@ from helpers import (
     train,
 )
 
-SHORT = FAST_ENV | {"learning_starts": 40, "total_timesteps": 72, "num_envs": 4, "eval_max_frames": 40}
+SHORT = {"learning_starts": 40, "total_timesteps": 56, "num_envs": 4, "eval_max_frames": 40}
 BATCH_NORM = "            nn.Flatten(),\n", "            nn.BatchNorm2d(64),\n            nn.Flatten(),\n"
 RANDOM = "torch.rand(()) + np.random.rand() + random.random()"
 
@@ -39,11 +38,11 @@ def add_attributes(*lines, each_update="pass", transient=()):
 
 def test_batch_norm_statistics_reach_target_and_survive_evaluation():
     script = import_patched_script(double_dqn_atari, BATCH_NORM)
-    state = load_tensors(train(script, target_network_frequency=72, **SHORT), "checkpoint.pt")
+    state = load_tensors(train(script, target_network_frequency=56, **SHORT), "checkpoint.pt")
     for name in "running_mean", "running_var", "num_batches_tracked", "weight":
         assert torch.equal(state["target_network"][f"network.6.{name}"], state["q_network"][f"network.6.{name}"])
-    assert state["q_network"]["network.6.num_batches_tracked"] == 8 * 3  # acting, and two passes in each update
-    evaluated = train(script, run_dir="evaluated", target_network_frequency=72, eval_frequency=10, **SHORT)
+    assert state["q_network"]["network.6.num_batches_tracked"] == 4 * 3  # acting, and two passes in each update
+    evaluated = train(script, run_dir="evaluated", target_network_frequency=56, eval_frequency=10, **SHORT)
     assert are_weights_equal(load_tensors(evaluated), load_tensors("run"))
 
 
@@ -138,10 +137,9 @@ def test_attribute_that_becomes_unsavable_loses_nothing_else(value):
     assert are_weights_equal(agent.q_network.state_dict(), load_tensors("run"))
 
 
-@pytest.mark.parametrize("script", [double_dqn_atari, cartpole_ddqn], ids=get_test_id)
-def test_nan_diagnostic_is_logged(script):
+def test_nan_diagnostic_is_logged():
     script = import_patched_script(
-        script, ('"losses/q_values":', '"mine": loss.detach() * torch.nan, "losses/q_values":')
+        cartpole_ddqn, ('"losses/q_values":', '"mine": loss.detach() * torch.nan, "losses/q_values":')
     )
     directory = train(script, total_timesteps=214, log_frequency=4)
     assert [step for step, value in read_scalars(directory)["mine"] if np.isnan(value)] == [204, 208, 212]
@@ -166,6 +164,7 @@ def test_target_network_deleted_or_aliased(assignment):
 
 
 @pytest.mark.parametrize("script", [double_dqn_atari, cartpole_ddqn], ids=get_test_id)
+@pytest.mark.usefixtures("small_networks")
 def test_hidden_state_is_not_changed_by_evaluation(script, monkeypatch):
     forward = script.QNetwork.forward
 

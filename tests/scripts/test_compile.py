@@ -6,17 +6,16 @@ import pytest
 import torch
 from fake_cuda import Device, allow_capturable_optimizers
 from helpers import (
-    ATARI,
     RECIPES,
     apply_recipe,
     ddqn_vizdoom,
     double_dqn_atari,
+    dueling_ddqn_per_atari,
     get_test_id,
     macro_ddqn_vizdoom,
     make_args,
     make_random_replay,
     rainbow_atari,
-    select_fast_env,
 )
 
 
@@ -25,15 +24,11 @@ def reset_compiler():
     torch.compiler.reset()
 
 
-def compile_strictly(function):
-    """A graph break is an error. The backend traces the backward pass too, but generates no code."""
-    return torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=False)
-
-
-def compute_gradients(script, args, is_compiled, monkeypatch):
+def compute_gradients(script, args, backend, monkeypatch):
     """Of the last of three updates, with a target update between them. Only the first may compile."""
-    if is_compiled:
-        monkeypatch.setattr(script, "compute_td_loss", compile_strictly(script.compute_td_loss))
+    if backend:
+        compiled = torch.compile(script.compute_td_loss, backend=backend, fullgraph=True, dynamic=False)
+        monkeypatch.setattr(script, "compute_td_loss", compiled)
     agent = script.Agent(args)
     replay = make_random_replay(script, args, agent.num_actions)
 
@@ -45,30 +40,31 @@ def compute_gradients(script, args, is_compiled, monkeypatch):
     return torch.cat([weight.grad.flatten() for weight in agent.q_network.parameters() if weight.grad is not None])
 
 
-def assert_compiles_to_eager_gradients(script, monkeypatch, **changes):
+def assert_compiles_to_eager_gradients(script, backend, monkeypatch, **changes):
+    """A graph break is an error. Neither backend generates code, and "aot_eager" also traces the backward pass."""
     args = make_args(script, precision="fp32", batch_size=2, learning_rate=1e-8, **changes)
-    eager = compute_gradients(script, args, False, monkeypatch)
-    compiled = compute_gradients(script, args, True, monkeypatch)
+    eager = compute_gradients(script, args, None, monkeypatch)
+    compiled = compute_gradients(script, args, backend, monkeypatch)
     assert (compiled - eager).norm() < 1e-4 * eager.norm()
 
 
 @pytest.mark.parametrize(
-    ("script", "changes"),
+    ("script", "backend", "changes"),
     [
-        *((script, {}) for script in [*ATARI, ddqn_vizdoom, macro_ddqn_vizdoom]),
-        (rainbow_atari, {"network": "small", "motion": True, "random_shift": 2, "noisy_std": 0}),
-        (ddqn_vizdoom, {"network": "inception"}),
+        *((script, "aot_eager", {}) for script in [double_dqn_atari, dueling_ddqn_per_atari, macro_ddqn_vizdoom]),
+        (rainbow_atari, "aot_eager", {"motion": True, "random_shift": 2}),
+        (ddqn_vizdoom, "eager", {"network": "inception"}),
     ],
     ids=get_test_id,
 )
-def test_loss_compiles(script, changes, monkeypatch):
-    monkeypatch.setattr(script, "check_scenario", lambda env_id: 4, raising=False)
-    assert_compiles_to_eager_gradients(script, monkeypatch, **select_fast_env(script) | changes)
+@pytest.mark.usefixtures("fake_games")
+def test_loss_compiles(script, backend, changes, monkeypatch):
+    assert_compiles_to_eager_gradients(script, backend, monkeypatch, **changes)
 
 
 @pytest.mark.parametrize("title", RECIPES)
 def test_recipe_compiles(title, monkeypatch):
-    assert_compiles_to_eager_gradients(apply_recipe(title), monkeypatch, **select_fast_env(double_dqn_atari))
+    assert_compiles_to_eager_gradients(apply_recipe(title, is_small=True), "eager", monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["adam", "rmsprop"])

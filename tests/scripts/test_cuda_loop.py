@@ -8,7 +8,7 @@ import pytest
 import torch
 from fake_cuda import Device, install_fake_cuda
 from helpers import (
-    FAST_ENV,
+    SmallNetwork,
     are_weights_equal,
     double_dqn_atari,
     get_test_id,
@@ -16,17 +16,16 @@ from helpers import (
     load_tensors,
     macro_ddqn_vizdoom,
     make_args,
-    posix_only,
     rainbow_atari,
-    read_all_files,
     read_evaluation,
     read_scalars,
     train,
 )
 from helpers import dueling_ddqn_per_atari as dueling
 
+pytestmark = pytest.mark.usefixtures("small_networks", "fake_games")
 FREQUENT = {"target_network_frequency": 20, "log_frequency": 4, "train_frequency": 8, "gradient_steps": 2}
-FOUR_UPDATES_PER_ITERATION = FAST_ENV | {
+FOUR_UPDATES_PER_ITERATION = {
     "learning_starts": 32,
     "total_timesteps": 96,
     "num_envs": 16,
@@ -38,9 +37,9 @@ FOUR_UPDATES_PER_ITERATION = FAST_ENV | {
 @pytest.mark.parametrize(
     ("script", "changes"),
     [
-        (dueling, FAST_ENV | {"max_grad_norm": 0.1}),
-        (rainbow_atari, FAST_ENV | {"max_grad_norm": 0.1, "network": "small"}),
-        pytest.param(macro_ddqn_vizdoom, {"prioritized_replay": True, "n_step": 2}, marks=posix_only),
+        (dueling, {"max_grad_norm": 0.1}),
+        (rainbow_atari, {"max_grad_norm": 0.1}),
+        (macro_ddqn_vizdoom, {"prioritized_replay": True, "n_step": 2, "batch_size": 2, "eval_max_steps": 2}),
     ],
     ids=get_test_id,
 )
@@ -48,15 +47,18 @@ def test_captured_run_equals_eager_run(script, changes, monkeypatch):
     """The recipes' tests do this for double_dqn_atari.py."""
     cuda = install_fake_cuda(monkeypatch, script)
     changes = FREQUENT | changes
-    for step_count in 48, 72:
+    step_counts = [48] if script is macro_ddqn_vizdoom else [48, 72]  # its network is large, and it resumes as they do
+    for step_count in step_counts:
         eager = train(script, run_dir="eager", learning_starts=24, total_timesteps=step_count, **changes)
         captured = train(script, learning_starts=24, total_timesteps=step_count, compile=True, **changes)
     assert are_weights_equal(load_tensors(eager), load_tensors(captured))
-    assert read_all_files(eager)["checkpoint-72.replay"] == read_all_files(captured)["checkpoint-72.replay"]
+    assert (eager / f"checkpoint-{step_count}.replay").read_bytes() == (
+        captured / f"checkpoint-{step_count}.replay"
+    ).read_bytes()
     assert all(
         read_scalars(eager)[tag] == read_scalars(captured)[tag] for tag in ("losses/td_loss", "losses/grad_norm")
     )
-    assert [graph.replay_count for graph in cuda.graphs].count(6 - 3) == 2
+    assert [graph.replay_count for graph in cuda.graphs].count(6 - 3) == len(step_counts)
 
 
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling], ids=get_test_id)
@@ -79,6 +81,7 @@ def test_fake_cuda_detects_stall(monkeypatch):
         double_dqn_atari,
         ("        envs.recv()\n", "        envs.recv()\n        float(agent.metrics.get('losses/td_loss', 0))\n"),
     )
+    script.QNetwork = SmallNetwork
     cuda = install_fake_cuda(monkeypatch, script)
     monkeypatch.setattr(script.Agent, "select_actions", lambda agent, obs: np.zeros(len(obs), int))
     train(script, **FOUR_UPDATES_PER_ITERATION)
@@ -90,7 +93,7 @@ def test_prefetched_batches_are_unbiased(prioritized, monkeypatch):
     """A sample is stratified, so each contiguous quarter of it would come from one quarter of the replay buffer."""
     install_fake_cuda(monkeypatch, dueling)
     changes = {"prioritized_replay": prioritized, "prioritized_replay_alpha": 1, "network": "compact"}
-    args = make_args(dueling, num_envs=16, batch_size=16, **FAST_ENV | changes)
+    args = make_args(dueling, num_envs=16, batch_size=16, **changes)
     agent, replay = dueling.Agent(args), dueling.make_replay_buffer(args)
     for step in range(5):
         replay.add(np.zeros((16, 48, 48), np.uint8), [0] * 16, [step] * 16, [False] * 16, [step == 0] * 16)
@@ -117,7 +120,7 @@ def test_priorities_return_after_fixed_delay(monkeypatch):
 
 def test_captured_evaluation_equals_eager_evaluation(monkeypatch):
     cuda = install_fake_cuda(monkeypatch, double_dqn_atari)
-    changes = {"env_id": "MinAtar/Breakout-v1", "total_timesteps": 2, "eval_episodes": 4, "eval_epsilon": 0.5}
+    changes = {"total_timesteps": 2, "eval_episodes": 4, "eval_epsilon": 0.5}
     changes |= {"eval_max_frames": 400, "gamma": 0.5, "precision": "fp32"}
     eager, captured = (
         read_evaluation(train(double_dqn_atari, run_dir=str(on), compile=on, **changes)) for on in (False, True)
@@ -132,7 +135,7 @@ def make_graph(function):
 
 def test_rmsprop_is_capturable(monkeypatch):
     cuda = install_fake_cuda(monkeypatch, double_dqn_atari)
-    changes = FREQUENT | FAST_ENV | {"optimizer": "rmsprop", "precision": "fp32"}
+    changes = FREQUENT | {"optimizer": "rmsprop", "precision": "fp32"}
     changes |= {"learning_starts": 24, "total_timesteps": 56}
     eager = read_scalars(train(double_dqn_atari, run_dir="eager", **changes))["losses/q_values"]
     assert read_scalars(train(double_dqn_atari, compile=True, **changes))["losses/q_values"] == eager

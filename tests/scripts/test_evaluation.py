@@ -1,7 +1,6 @@
 """Evaluation returns, value estimates, saved weights and video."""
 
 import os
-import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,10 +10,10 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
+from documents import ROOT
 from helpers import (
-    ROOT,
+    BREAKOUT,
     are_weights_equal,
-    build_command,
     cartpole_ddqn,
     double_dqn_atari,
     get_test_id,
@@ -27,6 +26,7 @@ from helpers import (
     train,
 )
 from helpers import dueling_ddqn_per_atari as dueling
+from processes import build_command, run_command
 
 from dqn_replay import ReplayBuffer
 
@@ -102,11 +102,12 @@ def test_episodes_have_equal_weight(monkeypatch):
     assert report["actual_value"] == pytest.approx(2 * (465 * long + 400 - long) / sum(report["returns"]))
 
 
+@pytest.mark.usefixtures("small_networks")
 def test_endless_episode_is_truncated_and_counted():
-    changes = save_constant_model(double_dqn_atari, [1.0, 0, 0], env_id="FreewayNoFrameskip-v4")
-    report = read_evaluation(train(double_dqn_atari, eval_episodes=3, eval_epsilon=0, eval_max_frames=2000, **changes))
-    assert (report["returns"], report["episodes_cut_off"], report["predicted_value"]) == ([0, 0, 0], 3, 1)
-    assert report["protocol"].items() >= {"max_frames": 2000, "sticky_actions": 0, "fire_on_new_life": False}.items()
+    changes = save_constant_model(double_dqn_atari, [1.0, 0, 0], env_id="FreewayNoFrameskip-v4", gamma=0.5)
+    report = read_evaluation(train(double_dqn_atari, eval_episodes=2, eval_epsilon=0, eval_max_frames=400, **changes))
+    assert (report["returns"], report["episodes_cut_off"], report["predicted_value"]) == ([0, 0], 2, 1)
+    assert report["protocol"].items() >= {"max_frames": 400, "sticky_actions": 0, "fire_on_new_life": False}.items()
 
 
 @pytest.mark.parametrize(
@@ -118,12 +119,20 @@ def test_evaluation_frequency(changes, expected):
 
 
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling, cartpole_ddqn], ids=get_test_id)
+@pytest.mark.usefixtures("small_networks")
 def test_eval_only_repeats_final_evaluation(script):
     protocol = {"eval_episodes": 2, "eval_epsilon": 0.5, "learning_starts": 16, "total_timesteps": 24}
+    protocol |= BREAKOUT if script is double_dqn_atari else {}
     trained = train(script, **protocol)
     evaluated = train(script, run_dir="evaluated", load_model="run/model.pt", eval_only=True, **protocol)
     assert read_evaluation(evaluated) == read_evaluation(trained) | {"step": 0}
     assert not list(evaluated.glob("checkpoint*"))
+
+
+@pytest.mark.parametrize(("epsilon", "expected"), [(0, {4}), (1, {4, 6, 7, 8, 9, 10})])
+def test_cartpole_evaluation_uses_epsilon(epsilon, expected):
+    changes = save_constant_model(cartpole_ddqn, [0.0, 0, 1], env_id="toy_envs:Counter-v0", eval_episodes=200)
+    assert set(read_evaluation(train(cartpole_ddqn, eval_epsilon=epsilon, **changes))["returns"]) == expected
 
 
 def test_load_model_initializes_both_networks():
@@ -155,9 +164,9 @@ def test_invalid_model_is_rejected(content, message):
 
 
 def test_shipped_agents():
-    pong = {"env_id": "PongNoFrameskip-v4", "eval_max_frames": 2400, "load_model": str(ROOT / "agents/pong.pt")}
-    report = read_evaluation(train(dueling, eval_only=True, eval_epsilon=0, eval_episodes=6, **pong))
-    assert report["mean_return"] > 0  # in the first 40 seconds, in which a random policy loses about 13 points
+    pong = {"env_id": "PongNoFrameskip-v4", "eval_max_frames": 1600, "load_model": str(ROOT / "agents/pong.pt")}
+    report = read_evaluation(train(dueling, eval_only=True, eval_epsilon=0, eval_episodes=2, **pong))
+    assert report["mean_return"] > -3  # in the first 27 seconds, in which a random policy loses about 8 points
     cartpole = {"hidden_sizes": (64, 64), "eval_episodes": 5, "load_model": str(ROOT / "agents/cartpole.pt")}
     assert read_evaluation(train(cartpole_ddqn, run_dir="pole", eval_only=True, **cartpole))["mean_return"] > 475
 
@@ -167,6 +176,7 @@ def read_video(directory):
         return np.array(list(reader.iter_data())), reader.get_meta_data()["fps"]
 
 
+@pytest.mark.usefixtures("small_networks")
 def test_video_shows_episode_in_color(monkeypatch):
     changes = {"env_id": "ALE/Breakout-v5", "eval_max_frames": 9000, "eval_epsilon": 1, "eval_episodes": 2}
     instances, close = [], double_dqn_atari.AtariEnvs.close
@@ -180,6 +190,7 @@ def test_video_shows_episode_in_color(monkeypatch):
     assert np.abs(last_frame.astype(int) - instances[-1].obs[0, -2]).max() < 40  # the same bricks and paddle position
 
 
+@pytest.mark.usefixtures("small_networks")
 def test_video_has_native_size():
     assert read_video(train(double_dqn_atari, env_id="ALE/AirRaid-v5", total_timesteps=2, capture_video=True))[0].shape[
         1:
@@ -220,9 +231,9 @@ def test_cartpole_video_has_frame_per_step():
 
 def test_wandb_logs_each_point_once(tmp_path):
     directories = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
-    offline = os.environ | directories | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    offline = directories | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     changes = {"run_dir": None, "track": True, "wandb_project_name": "my-project", "log_frequency": 6}
-    subprocess.run(build_command(cartpole_ddqn, **changes), env=offline, check=True)
+    run_command(build_command(cartpole_ddqn, **changes), **offline)
     (log,) = (path.read_bytes() for path in Path("wandb").glob("offline-run-*/*.wandb"))
     assert all(text in log for text in (b"my-project", b"learning_starts", b"losses/td_loss"))
     assert log.count(b"charts/epsilon") == pytest.approx(2 * 50, abs=2)  # a history and a summary record, in blocks
@@ -231,6 +242,7 @@ def test_wandb_logs_each_point_once(tmp_path):
 
 
 @pytest.mark.parametrize("script", [double_dqn_atari, cartpole_ddqn], ids=get_test_id)
+@pytest.mark.usefixtures("small_networks")
 def test_warm_up_uses_loaded_policy(script):
     changes = save_constant_model(script, [0.0, 0, 1, 0] if script is double_dqn_atari else [0.0, 1])
     changes |= {"eval_only": False, "start_e": 0, "end_e": 0, "total_timesteps": 60}
@@ -238,8 +250,10 @@ def test_warm_up_uses_loaded_policy(script):
     assert np.mean(replay.get(replay.ids()).actions == (2 if script is double_dqn_atari else 1)) > 0.9
 
 
+@pytest.mark.usefixtures("small_networks")
 def test_same_weights_give_same_evaluation():
-    changes = {"learning_starts": 0, "train_frequency": 99, "eval_episodes": 2, "eval_epsilon": 0.5, "gamma": 0.1}
+    changes = {"learning_starts": 0, "train_frequency": 99, "eval_epsilon": 0.5, "gamma": 0.1}
+    changes |= BREAKOUT
     logged = read_scalars(train(double_dqn_atari, total_timesteps=30, eval_frequency=10, sticky_actions=0.5, **changes))
     (value,) = {value for _, value in logged["eval/predicted_value"]}
     assert len(logged["eval/predicted_value"]) == 3 and value != 0

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import (
     ATARI,
+    BREAKOUT,
     RECIPES,
     append_line,
     apply_recipe,
@@ -111,15 +112,15 @@ def test_gpu_recipe_matches_eager(title):
     ("script", "changes"),
     [
         (dueling, {}),
-        (rainbow_atari, {"noisy_std": 0, "end_lr_fraction": 0.1}),
+        (rainbow_atari, {"network": "nature", "noisy_std": 0, "end_lr_fraction": 0.1}),
         (ddqn_vizdoom, {}),
         (ddqn_vizdoom, {"network": "inception"}),
         (macro_ddqn_vizdoom, {}),
     ],
     ids=get_test_id,
 )
-def test_gpu_script_matches_eager(script, changes, monkeypatch):
-    monkeypatch.setattr(script, "check_scenario", lambda env_id: 4, raising=False)
+@pytest.mark.usefixtures("fake_games")
+def test_gpu_script_matches_eager(script, changes):
     assert_compiled_matches_eager(script, 0.2, **changes)
 
 
@@ -132,7 +133,7 @@ def test_gpu_without_triton_captures_eager_update(monkeypatch):
 
 @pytest.mark.parametrize("script", [*ATARI[1:], cartpole_ddqn], ids=get_test_id)
 def test_gpu_seed_determines_weights_across_resume(script):
-    changes = {"cuda": True} if script is cartpole_ddqn else GPU
+    changes = {"cuda": True} if script is cartpole_ddqn else GPU | BREAKOUT
     for step_count in 300, 400:
         first = train(script, run_dir="first", total_timesteps=step_count, **changes)
         second = train(script, run_dir="second", total_timesteps=step_count, eval_frequency=40, **changes)
@@ -159,7 +160,7 @@ def test_gpu_run_resumes_across_devices():
 
 def test_gpu_captured_evaluation_equals_eager_evaluation():
     changes = GPU | {"total_timesteps": 2, "eval_episodes": 4, "eval_epsilon": 0.5, "eval_max_frames": 2000}
-    changes |= {"precision": "fp32", "gamma": 0.5}
+    changes |= BREAKOUT | {"precision": "fp32", "gamma": 0.5}
     captured = read_evaluation(train(double_dqn_atari, **changes))
     eager = read_evaluation(train(double_dqn_atari, run_dir="eager", **changes | {"compile": False}))
     assert captured == eager | {"predicted_value": pytest.approx(eager["predicted_value"], abs=1e-5)}

@@ -2,15 +2,16 @@
 
 import json
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from documents import read_python_blocks
 from helpers import (
     SCRIPTS,
+    are_weights_equal,
     cartpole_ddqn,
+    double_dqn_atari,
     get_test_id,
     load_tensors,
     make_args,
@@ -18,9 +19,9 @@ from helpers import (
     read_config,
     read_evaluation,
     read_evaluations,
-    read_python_blocks,
     train,
 )
+from processes import run_command
 from pydantic import ValidationError
 
 from dqn_extras import next_frame_vizdoom
@@ -106,6 +107,13 @@ def test_snapshot_is_imported_source_without_launcher_and_libraries():
     for name, source in sources.items():
         Path(name).write_text(source)
 
-    subprocess.run([sys.executable, "launch.py", json.dumps(make_flags(cartpole_ddqn))], check=True)
+    run_command(["launch.py", json.dumps(make_flags(cartpole_ddqn))])
     assert {path.name: path.read_text() for path in Path("run").glob("*.py")} == sources
     assert read_config()["code"][0]["modules"] == ["my_losses.py", "my_constants.py"]
+
+
+def test_model_runs_in_plain_env():
+    train(double_dqn_atari, run_dir="runs/NAME", total_timesteps=2)
+    exec(read_python_blocks("changing-a-script.md")[1], names := {})
+    assert are_weights_equal(names["network"].state_dict(), load_tensors("runs/NAME"))
+    assert names["terminated"] and names["info"]["lives"] == 0

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import runpy
 import sys
 from pathlib import Path
@@ -15,10 +14,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from helpers import (
-    add_update_count_and_nan_metric,
     are_weights_equal,
-    import_patched_script,
-    load_run,
     load_tensors,
     make_args,
     raises_run_error,
@@ -154,6 +150,14 @@ def test_update_sets_gradients_targets_and_priorities():
     assert (replay.sample(1200).ids == 1).sum() == 300  # priorities 2 + 1 and 8 + 1
 
 
+def test_actors_and_critics_have_own_learning_rates():
+    changes = SHORT | make_env_flags() | {"total_timesteps": 16, "learning_rate": 0.01, "actor_learning_rate": 0.002}
+    initial_weights = make_agent().team.state_dict()
+    weights = load_tensors(train(script, precision="fp32", **changes))
+    for name, rate in ("critics.0.output.bias", 0.01), ("actors.1.output.bias", 0.002):
+        assert (weights[name] - initial_weights[name]).abs().item() == pytest.approx(rate, rel=0.01)  # one step of Adam
+
+
 def test_ornstein_uhlenbeck_noise(monkeypatch):
     agent = make_agent(learning_starts=0, noise_theta=0.25, noise_sigma=0.2, end_noise=0, exploration_fraction=1)
     monkeypatch.setattr(script, "compute_action", lambda *_: np.array([0, 0.5, 0.9]))
@@ -260,14 +264,6 @@ def test_single_instance_env_is_evaluated_at_end(capsys):
     assert capsys.readouterr().out.count("evaluation skipped") == 2
 
 
-def test_added_attribute_is_checkpointed_and_nan_metric_logged(monkeypatch):
-    add_update_count_and_nan_metric(monkeypatch, script)
-    train(script, **SHORT, **make_env_flags())
-    assert [math.isnan(value) for _, value in read_scalars("run")["diagnostic"]] == [True] * 4
-    agent, _ = load_run(script, **SHORT, **make_env_flags())
-    assert (agent.update_count.tolist(), agent.metrics) == ([4], {})
-
-
 def test_warm_up_uses_loaded_policy():
     team = make_agent().team
     for actor in team.actors:
@@ -275,9 +271,3 @@ def test_warm_up_uses_loaded_policy():
     torch.save(team.state_dict(), "model.pt")
     train(script, load_model="model.pt", noise_sigma=0, total_timesteps=5, **make_env_flags())
     assert load_transitions(5).actions.tolist() == [[1, 1, 1]] * 5
-
-
-def test_thread_count_honors_cpu_quota(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 48)
-    monkeypatch.setattr(script.joblib, "cpu_count", lambda: 2)
-    assert import_patched_script(script).THREAD_COUNT == 2

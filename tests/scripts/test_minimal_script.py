@@ -3,14 +3,24 @@
 import csv
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import double_dqn_atari, load_tensors, make_args, read_all_files, read_evaluation, read_scalars, train
+from helpers import (
+    BREAKOUT,
+    double_dqn_atari,
+    load_tensors,
+    make_args,
+    read_all_files,
+    read_evaluation,
+    read_scalars,
+    train,
+)
 
 from dqn_extras import minimal_dqn_atari as minimal
-from dqn_replay import Batch
+from dqn_replay import Batch, ReplayBuffer
 from dqn_tools import scripts
 from dqn_tools.compare import command as compare
 from dqn_tools.compare import plots
@@ -38,7 +48,7 @@ def test_updates_equal_those_of_full_script_which_evaluates_model(monkeypatch):
     distance = sum((weights[name] - weight).abs().sum() for name, weight in agent.q_network.state_dict().items())
     assert distance < 0.01  # each update moves them by about 50
 
-    changes = {"load_model": "minimal/model.pt", "eval_only": True, "gamma": 0.1, "precision": "fp32"}
+    changes = {"load_model": "minimal/model.pt", "eval_only": True, "gamma": 0.1, "precision": "fp32"} | BREAKOUT
     expected = agent.q_network(batches[0].obs).amax(1).mean().item()
     assert read_evaluation(train(double_dqn_atari, **changes))["predicted_value"] == pytest.approx(expected, rel=0.1)
 
@@ -86,6 +96,26 @@ def test_task_is_learned(monkeypatch):
     changes |= {"learning_rate": 3e-4, "end_e": 0, "exploration_fraction": 0.8}
     returns = read_scalars(minimal.train(minimal.Args(**SHORT | changes)))["charts/episodic_return"]
     assert [value for _, value in returns[-8:]] == [8] * 8 and np.mean([value for _, value in returns[:8]]) < 6
+
+
+def test_rewards_are_clipped_and_lost_life_is_terminal(monkeypatch):
+    # reward, terminated, truncated, lives
+    steps = [(7, 0, 0, 2), (-4, 0, 0, 1), (0, 0, 0, 0), (3, 1, 0, 0), (0, 0, 0, 2), (5, 0, 1, 2)]
+    obs = np.zeros((1, 4, 84, 84), np.uint8)
+    envs = Mock(single_action_space=SimpleNamespace(n=2))
+    envs.reset.return_value = obs, {"lives": np.array([2])}
+    envs.recv.side_effect = [
+        (obs, np.array([reward]), np.bool_([terminated]), np.bool_([truncated]), {"lives": np.array([lives])})
+        for reward, terminated, truncated, lives in steps
+    ]
+    replay = ReplayBuffer(9, stack=4, gamma=0.5)
+    monkeypatch.setattr(minimal.ale_py, "AtariVectorEnv", lambda *_, **__: envs)
+    monkeypatch.setattr(minimal, "ReplayBuffer", lambda *_, **__: replay)
+
+    directory = minimal.train(minimal.Args(**SHORT | {"num_envs": 1, "total_timesteps": 6}))
+    batch = replay.get(replay.ids())
+    assert (batch.returns.tolist(), batch.discounts.tolist()) == ([1, -1, 0, 1, 1], [0.5, 0, 0.5, 0, 0.5])
+    assert read_scalars(directory)["charts/episodic_return"] == [(4, 6), (6, 5)]
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "BreakotNoFrameskip-v4", "ALE/Pong-v9"])

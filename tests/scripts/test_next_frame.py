@@ -5,13 +5,15 @@ import os
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import import_patched_script, posix_only, raises_run_error, read_evaluation, read_scalars
+from helpers import posix_only, raises_run_error, read_evaluation, read_scalars
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.tensorboard import SummaryWriter
 
 from dqn_extras import next_frame_vizdoom as script
@@ -53,6 +55,24 @@ def test_gan_gradients_are_separate():
 
 def test_vae_posterior_gets_reconstruction_gradient():
     assert compute_gradients("vae", kl_weight=0)["posterior"].any()
+
+
+def test_vae_latent_is_sampled_from_posterior(monkeypatch):
+    model, frames = script.Model(script.Args("vae"), 2), torch.zeros(1, 5, 60, 80)
+    monkeypatch.setattr(model.posterior, "forward", lambda *_: torch.tensor([[3.0] * 8 + [math.log(4)] * 8]))
+    monkeypatch.setattr(model.predictor, "forward", predict := Mock(return_value=frames[:, 4:] + 0.5))
+    monkeypatch.setattr(torch, "randn_like", torch.ones_like)
+    losses = model.compute_losses(frames[:, :4], torch.tensor([0]), frames[:, 4:])
+    assert predict.call_args.args[2][0].tolist() == pytest.approx([3 + 2] * 8)
+    assert losses["total"].item() == pytest.approx(0.25 + model.args.kl_weight * 4 * (9 + 4 - math.log(4) - 1))
+
+
+def test_learning_rate_decays_linearly(dataset):
+    rates = []
+    model = script.Model(script.Args(updates=4, batch_size=1, learning_rate=0.004, cuda=False), 4)
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
+        script.fit_model(model, dataset[0], Mock())
+    assert rates == pytest.approx([0.004, 0.003, 0.002, 0.001])
 
 
 def test_target_is_next_frame_and_never_blank(dataset):
@@ -108,19 +128,3 @@ def test_invalid_input_is_rejected_before_training(changes, message):
     with raises_run_error(message):
         script.train(script.Args(**changes))
     assert os.listdir() == ["model.pt"] and Path("model.pt").read_text() == "weights"
-
-
-def test_thread_count_follows_quota_and_free_cores(monkeypatch):
-    thread_counts, clock = [], SimpleNamespace(now=0, busy=0)
-    monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 48)
-    monkeypatch.setattr(torch, "set_num_threads", thread_counts.append)
-    monkeypatch.setattr(script.joblib, "cpu_count", lambda: 3)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
-    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [SimpleNamespace(user=clock.busy, system=0)] * 4)
-    module = import_patched_script(script)
-    module.time = SimpleNamespace(monotonic=lambda: clock.now, process_time=lambda: 0)
-    limiter = module.ThreadLimiter(torch.device("cpu"))
-    for clock.now, clock.busy in (0, 0), (2, 1), (4, 3), (6, 3):
-        limiter.update()
-    assert thread_counts == [3, 2, 1, 3]

@@ -7,16 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
-    FAST_ENV,
-    double_dqn_atari,
-    flatten_weights,
-    get_test_id,
-    import_patched_script,
-    load_run,
-    make_args,
-    train,
-)
+from helpers import double_dqn_atari, flatten_weights, get_test_id, import_patched_script, load_run, make_args, train
 from helpers import dueling_ddqn_per_atari as dueling
 from torch.nn.utils import clip_grad_norm_
 
@@ -50,15 +41,15 @@ def compute_reference_update(script, agent, batch):
     ids=get_test_id,
 )
 def test_update_matches_reference(script, precision):
-    changes = {"batch_size": 32, "total_timesteps": 408, "learning_starts": 400, "precision": precision}
+    changes = {"batch_size": 8, "total_timesteps": 104, "learning_starts": 100, "precision": precision}
     train(script, **changes)
     agent, replay = load_run(script, **changes | {"total_timesteps": 600})
-    replay_copy = ReplayBuffer.load("run/checkpoint-408.replay")
+    replay_copy = ReplayBuffer.load("run/checkpoint-104.replay")
     for index in range(2):
         if index == 1:
             agent.update_target_network()
         before = flatten_weights(agent.q_network)
-        loss, weights = compute_reference_update(script, agent, replay_copy.sample(32, beta=1))
+        loss, weights = compute_reference_update(script, agent, replay_copy.sample(8, beta=1))
         agent.update_network(replay)
         loss_tolerance, step_tolerance = TOLERANCES[precision]
         assert agent.metrics["losses/td_loss"].item() == pytest.approx(loss, rel=loss_tolerance)
@@ -88,7 +79,7 @@ def test_wide_linear_in_bf16_is_linear(monkeypatch):
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling], ids=get_test_id)
 @pytest.mark.parametrize(("tau", "dtype"), [(1, torch.bfloat16), (0.5, torch.float32)])
 def test_target_stores_large_layer_in_bf16_unless_averaged(script, tau, dtype):
-    agent = script.Agent(make_args(script, precision="bf16", tau=tau, **FAST_ENV))
+    agent = script.Agent(make_args(script, precision="bf16", tau=tau))
     assert max(agent.target_network.parameters(), key=torch.numel).dtype == dtype
     assert {weight.dtype for weight in agent.q_network.parameters()} == {torch.float32}
 
@@ -128,6 +119,7 @@ def test_thread_count_follows_free_cores(is_fixed, device, expected, monkeypatch
 
 
 @pytest.mark.parametrize(("episode_count", "expected"), [(1, {6}), (3, {4, 6}), (5, {3, 6})])
+@pytest.mark.usefixtures("small_networks")
 def test_evaluation_reserves_cores_for_emulators(episode_count, expected, monkeypatch):
     thread_counts = [6]
     monkeypatch.setattr(torch, "get_num_threads", lambda: thread_counts[-1])
@@ -135,7 +127,7 @@ def test_evaluation_reserves_cores_for_emulators(episode_count, expected, monkey
     monkeypatch.setattr(double_dqn_atari, "THREAD_COUNT", 6)
     monkeypatch.setattr(double_dqn_atari.os, "sched_getaffinity", lambda _: range(999), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS")
-    train(double_dqn_atari, total_timesteps=2, eval_episodes=episode_count, eval_max_frames=40, **FAST_ENV)
+    train(double_dqn_atari, total_timesteps=2, eval_episodes=episode_count, eval_max_frames=40)
     assert (set(thread_counts), thread_counts[-1]) == (expected, 6)
 
 

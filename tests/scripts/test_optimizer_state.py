@@ -6,7 +6,6 @@ import pytest
 import torch
 from fake_cuda import install_fake_cuda
 from helpers import (
-    FAST_ENV,
     cartpole_ddqn,
     double_dqn_atari,
     flatten_weights,
@@ -21,10 +20,11 @@ from helpers import (
     train,
 )
 
+pytestmark = pytest.mark.usefixtures("small_networks")
 SHORT = {"learning_starts": 20, "total_timesteps": 64, "log_frequency": 4, "train_frequency": 4}
 FLAGS = {
-    double_dqn_atari: SHORT | FAST_ENV,
-    rainbow_atari: SHORT | FAST_ENV | {"network": "small"},
+    double_dqn_atari: SHORT,
+    rainbow_atari: SHORT,
     cartpole_ddqn: SHORT | {"end_lr_fraction": 1},
     maddpg_per: SHORT,
 }
@@ -97,7 +97,7 @@ def test_assigned_rate_reaches_captured_update(monkeypatch):
 
     call_after(monkeypatch, double_dqn_atari.Agent, "update_network", freeze_after_capture)
     install_fake_cuda(monkeypatch, double_dqn_atari)
-    train(double_dqn_atari, compile=True, **SHORT | FAST_ENV)
+    train(double_dqn_atari, compile=True, **SHORT)
     assert not torch.equal(weights[36], weights[40]) and torch.equal(weights[40], weights[64])
 
 

@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 import torch
 from ale_py.vector_env import AtariVectorEnv
+from documents import read_python_blocks
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete, Sequence, Tuple
 from helpers import (
+    BREAKOUT,
     DOOM,
+    SmallNetwork,
     are_weights_equal,
-    build_command,
     cartpole_ddqn,
     get_test_id,
     import_patched_script,
@@ -24,45 +26,17 @@ from helpers import (
     raises_run_error,
     read_config,
     read_evaluation,
-    read_python_blocks,
     read_scalars,
-    run_command,
     train,
 )
 from helpers import double_dqn_atari as script
+from processes import build_command, run_command
+from toy_envs import CounterEnv
 
 from dqn_replay import ReplayBuffer
 
+pytestmark = pytest.mark.usefixtures("small_networks")
 SHORT = {"learning_starts": 52, "total_timesteps": 60}
-
-
-class CounterImageEnv(gym.Env):
-    """Its intensity counts the steps, and its reward is the action's value. Action 4 terminates."""
-
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
-    action_space = Discrete(3, start=2)
-
-    def __init__(self, shape=(12, 20, 3), high=255, dtype=np.uint8, render_mode=None):
-        self.observation_space = Box(0, high, shape, dtype)
-        self.render_mode = render_mode
-
-    def image(self):
-        return (self.observation_space.high / 255 * 10 * self.time).round(6).astype(self.observation_space.dtype)
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time = 1
-        self.done = False
-        return self.image(), {}
-
-    def step(self, action):
-        assert action in self.action_space and not self.done
-        self.time += 1
-        self.done = action == 4
-        return self.image(), float(action), self.done, False, {}
-
-    def render(self):
-        return np.full((16, 32, 3), 10 * self.time, np.uint8)
 
 
 @pytest.fixture
@@ -87,7 +61,7 @@ def register_env(monkeypatch, request):
     ],
 )
 def test_images_become_grayscale_stacks(image, register_env):
-    directory = train(script, env_id=register_env(CounterImageEnv, 3, **image), gamma=0.5, **SHORT)
+    directory = train(script, env_id=register_env(CounterEnv, 3, **image), gamma=0.5, **SHORT)
     batch = ReplayBuffer.load(directory / "checkpoint-60.replay").sample(300)
     assert batch.obs.shape[1:] == (4, 84, 84) and set(batch.returns) == {2, 3, 4}
     assert {tuple(stack) for stack in batch.next_obs.mean((2, 3))} == {
@@ -100,7 +74,7 @@ def test_images_become_grayscale_stacks(image, register_env):
 
 
 def test_image_env_evaluation_video_and_resume(register_env):
-    changes = SHORT | {"env_id": register_env(CounterImageEnv, 5), "eval_epsilon": 1, "eval_episodes": 1}
+    changes = SHORT | {"env_id": register_env(CounterEnv, 5), "eval_epsilon": 1, "eval_episodes": 1}
     train(script, **changes)
     report = read_evaluation(train(script, capture_video=True, **changes | {"total_timesteps": 68}))
     assert load_tensors("run", "checkpoint.pt")["optimizer"][0]["step"] == 4
@@ -115,7 +89,7 @@ def test_atari_mode_is_honored(register_env):
     assert (game._game_mode, game._game_difficulty) == (1, 3)
     directory = train(script, env_id=env_id, capture_video=True, **SHORT)
     assert (
-        load_tensors(directory)["network.9.bias"].shape == (18,)
+        load_tensors(directory)["actions.bias"].shape == (18,)
         and read_evaluation(directory)["protocol"]["sticky_actions"] == 0.25
     )
     with imageio.get_reader("run/video.mp4") as video:
@@ -143,7 +117,8 @@ def test_native_vector_env_is_preferred(register_env):
 def test_documented_wrapper():
     (line,) = (block for block in read_python_blocks("own-envs.md") if block.startswith("WRAPPERS"))
     wrapped = import_patched_script(script, ("\n\nclass AtariEnvs:", f"{line}\n\nclass AtariEnvs:"))
-    batch = ReplayBuffer.load(train(wrapped, **SHORT) / "checkpoint-60.replay").sample(9)
+    wrapped.QNetwork = SmallNetwork
+    batch = ReplayBuffer.load(train(wrapped, **BREAKOUT | SHORT) / "checkpoint-60.replay").sample(9)
     assert np.median(batch.next_obs[:, -1]) == 255  # Breakout's background is black
 
 
@@ -161,7 +136,7 @@ def test_cartpole_script_flattens_observations(env_id, inputs):
 
 
 def make_constant_env(space, obs):
-    return lambda: gym.wrappers.TransformObservation(CounterImageEnv(), lambda _: obs, space)
+    return lambda: gym.wrappers.TransformObservation(CounterEnv(), lambda _: obs, space)
 
 
 def test_nested_observations_are_concatenated(register_env):
@@ -191,7 +166,7 @@ def test_env_id_imports_local_module(script, original):
         f"import gymnasium as gym\nspec = gym.make({original!r}).spec\n"
         "gym.register('Mine-v0', spec.entry_point, kwargs=spec.kwargs)\n"
     )
-    run_command(build_command(script, env_id="my_envs:Mine-v0", run_dir=None, **SHORT))
+    run_command(build_command(script, env_id="my_envs:Mine-v0", run_dir=None, total_timesteps=2))
     (directory,) = Path("runs").glob("my_envs_Mine-v0__*")
     assert read_evaluation(directory)["protocol"]["env_id"] == "my_envs:Mine-v0"
     assert read_config(directory)["code"][0]["modules"] == ["my_envs.py"]
@@ -210,12 +185,12 @@ def test_alpha_channel_is_ignored():
 )
 def test_ambiguous_channels_are_rejected(image, register_env):
     with raises_run_error("channels must be grayscale, RGB"):
-        train(script, env_id=register_env(CounterImageEnv, **image))
+        train(script, env_id=register_env(CounterEnv, **image))
 
 
 def test_clip_rewards_flag_and_stored_runs(register_env):
     def read_rewards(step, **changes):
-        directory = train(script, env_id=register_env(CounterImageEnv), total_timesteps=step, **changes)
+        directory = train(script, env_id=register_env(CounterEnv), total_timesteps=step, **changes)
         replay = ReplayBuffer.load(directory / f"checkpoint-{step}.replay")
         return set(replay.get(replay.ids()).returns)
 
@@ -227,7 +202,7 @@ def test_clip_rewards_flag_and_stored_runs(register_env):
     assert read_rewards(60) == {1}
 
 
-class RaggedInfoEnv(CounterImageEnv):
+class RaggedInfoEnv(CounterEnv):
     def reset(self, seed=None, options=None):
         return super().reset(seed=seed)[0], {"objects": np.zeros(self.np_random.integers(9)), "lives": [3, 3]}
 
@@ -243,7 +218,7 @@ def make_tracked_env(open_envs, max_open=99, error=None):
     """Return an env class that lists its open instances. If given, `error` is raised in the 51st step."""
     step_count = count(1)
 
-    class TrackedEnv(CounterImageEnv):
+    class TrackedEnv(CounterEnv):
         def __init__(self, **options):
             super().__init__(shape=(4, 4), **options)
             if len(open_envs) == max_open:
@@ -340,9 +315,9 @@ def test_exception_without_text_is_named(script, register_env):
 
 @pytest.mark.parametrize("script", [script, cartpole_ddqn], ids=get_test_id)
 def test_env_that_does_not_render_is_rejected_before_training(script, register_env, monkeypatch):
-    monkeypatch.setattr(CounterImageEnv, "render", lambda env: None)
+    monkeypatch.setattr(CounterEnv, "render", lambda env: None)
     with raises_run_error("--capture-video requires render_mode"):
-        train(script, env_id=register_env(CounterImageEnv), capture_video=True)
+        train(script, env_id=register_env(CounterEnv), capture_video=True)
     assert not Path("run").exists()
 
 
@@ -352,7 +327,7 @@ def test_symbolic_grid_is_rejected(register_env):
         train(script, env_id=register_env(make_constant_env(Box(0, 255, grid.shape, np.uint8), grid)))
 
 
-class LivesEnv(CounterImageEnv):
+class LivesEnv(CounterEnv):
     def __init__(self, lives):
         super().__init__()
         self.lives = lives
@@ -384,4 +359,4 @@ def test_unbatchable_info_of_wrapper_is_ignored(register_env, monkeypatch):
             return *self.env.step(action)[:4], {"objects": np.zeros(self.np_random.integers(9))}
 
     monkeypatch.setattr(script, "WRAPPERS", [RaggedInfoWrapper])
-    assert read_evaluation(train(script, env_id=register_env(CounterImageEnv), **SHORT))["step"] == 60
+    assert read_evaluation(train(script, env_id=register_env(CounterEnv), **SHORT))["step"] == 60

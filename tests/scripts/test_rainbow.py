@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 from fake_cuda import install_fake_cuda
-from helpers import FAST_ENV, load_run, load_tensors, make_args, raises_run_error, read_evaluation, read_scalars, train
+from helpers import load_run, load_tensors, make_args, raises_run_error, read_evaluation, read_scalars, train
 
 from dqn_extras import rainbow_atari as rainbow
 from dqn_replay import Batch, ReplayBuffer
 
 ATOMS = torch.tensor([-2.0, -1, 0, 1, 2])
 PROBS = torch.tensor([[0.1, 0.2, 0.3, 0.15, 0.25]])
-SMALL = FAST_ENV | {"network": "small", "learning_starts": 40, "total_timesteps": 72, "num_envs": 4}
+SMALL = {"learning_starts": 40, "total_timesteps": 72, "num_envs": 4}
 
 
 @pytest.mark.parametrize(
@@ -50,24 +50,48 @@ def test_truncated_return_has_own_discount():
 class TabularNetwork:
     atoms = torch.tensor([0.0, 1.0])
 
-    def __init__(self, probs):
-        self.probs = torch.tensor([probs] * 2)
+    def __init__(self, *probs_by_state):
+        self.probs = torch.tensor(probs_by_state)
 
     def compute_logits(self, obs):
-        return self.probs.log()
+        return self.probs[obs].log()
 
     def __call__(self, obs):
-        return self.probs @ self.atoms
+        return self.probs[obs] @ self.atoms
 
 
 @pytest.mark.parametrize(("double", "upper"), [(True, 0.1), (False, 0.3)])
 def test_loss_and_priority(double, upper):
-    online, target = TabularNetwork([[0.25, 0.75], [0.5, 0.5]]), TabularNetwork([[0.8, 0.2], [0.4, 0.6]])
-    batch = Batch(*map(torch.tensor, ([0, 0], [0, 0], [0, 0], [0.0, 0], [0.5, 0.5], [0.25, 0.5], [0, 1])))
+    """From state 0 to state 1, where the online network prefers action 0 and the target network action 1."""
+    online = TabularNetwork([[0.25, 0.75], [0.1, 0.9]], [[0.3, 0.7], [0.5, 0.5]])
+    target = TabularNetwork([[0.5, 0.5], [0.5, 0.5]], [[0.8, 0.2], [0.4, 0.6]])
+    batch = Batch(*map(torch.tensor, ([0, 0], [1, 1], [0, 0], [0.0, 0], [0.5, 0.5], [0.25, 0.5], [0, 1])))
     agent = SimpleNamespace(q_network=online, target_network=target, args=rainbow.Args(double=double))
     loss, value, priority = rainbow.compute_td_loss(agent, batch)
     cross_entropy = -(1 - upper) * math.log(0.25) - upper * math.log(0.75)
     assert [loss.item(), value[0], priority[0]] == pytest.approx([cross_entropy * (0.5 + 1) / 2, 0.75, cross_entropy])
+
+
+def test_both_observations_are_shifted(monkeypatch):
+    monkeypatch.setattr(rainbow, "shift_randomly", lambda states, pixels: states + pixels)
+    network = TabularNetwork([[0.5, 0.5]], [[0.5, 0.5]], [[0.25, 0.75]], [[0.0, 1.0]])
+    batch = Batch(*map(torch.tensor, ([0], [1], [0], [0.0], [1.0], [1.0], [0])))
+    agent = SimpleNamespace(q_network=network, target_network=network, args=rainbow.Args(random_shift=2))
+    assert rainbow.compute_td_loss(agent, batch)[0].item() == pytest.approx(-math.log(0.75))
+
+
+def test_streams_are_combined_for_each_atom():
+    network = rainbow.QNetwork(rainbow.Args(network="small", noisy_std=0, n_atoms=2, v_min=-1, v_max=3), 2)
+    for layer, bias in (network.value, [0, math.log(3)]), (network.actions, [5, 7, 5, 7 - 2 * math.log(3)]):
+        layer.load_state_dict({"weight": torch.zeros_like(layer.weight), "bias": torch.tensor(bias)})
+    values = network(torch.zeros(1, 4, 42, 42, dtype=torch.uint8))
+    assert values[0].tolist() == pytest.approx([-0.1 + 3 * 0.9, -0.5 + 3 * 0.5])
+
+
+def test_target_network_has_noise():
+    network = rainbow.Agent(make_args(rainbow)).target_network
+    first, second = network(torch.zeros(2, 4, 42, 42, dtype=torch.uint8))
+    assert (first != second).all()
 
 
 def test_noise_is_factorized():
@@ -143,7 +167,7 @@ def test_epsilon_and_learning_rate_schedules():
 def test_atari_100k_update_is_capturable(monkeypatch):
     install_fake_cuda(monkeypatch, rainbow)
     changes = SMALL | {"noisy_std": 0, "random_shift": 1, "motion": True, "double": False}
-    changes |= {"env_id": "BreakoutNoFrameskip-v4", "end_lr_fraction": 0, "weight_decay": 0.2}
+    changes |= {"end_lr_fraction": 0, "weight_decay": 0.2}
     eager, captured = (load_tensors(train(rainbow, run_dir=str(on), compile=on, **changes)) for on in (False, True))
     torch.testing.assert_close(eager, captured, rtol=0, atol=0)
 
@@ -182,6 +206,6 @@ def test_rmsprop_rejects_weight_decay():
 
 
 def test_model_with_other_support_is_rejected():
-    train(rainbow, network="small", total_timesteps=2, v_max=20)
+    train(rainbow, total_timesteps=2, v_max=20)
     with raises_run_error(r"its --v-min and --v-max are \[-10.0, 20.0\]"):
-        train(rainbow, network="small", run_dir="next", load_model="run/model.pt")
+        train(rainbow, run_dir="next", load_model="run/model.pt")

@@ -9,7 +9,6 @@ import pytest
 import torch
 from fake_cuda import install_fake_cuda
 from helpers import (
-    FAST_ENV,
     apply_recipe,
     are_weights_equal,
     double_dqn_atari,
@@ -17,19 +16,19 @@ from helpers import (
     load_tensors,
     make_args,
     raises_run_error,
-    read_python_blocks,
     read_scalars,
     train,
 )
 
 from dqn_replay import Batch, ReplayBuffer
 
+pytestmark = pytest.mark.usefixtures("small_networks")
 FLAGS = {"learning_starts": 40, "num_envs": 4, "log_frequency": 4, "eval_max_frames": 8, "precision": "fp32"}
 
 
-def train_recipe(title, step_counts=(60, 80), **changes):
+def train_recipe(title, step_counts=(44, 60), **changes):
     """Train and resume on a fake GPU, eagerly and captured, which must agree exactly. Return the edited script."""
-    script, changes = apply_recipe(title), FLAGS | FAST_ENV | changes
+    script, changes = apply_recipe(title, is_small=True), FLAGS | changes
     with pytest.MonkeyPatch.context() as monkeypatch:
         cuda = install_fake_cuda(monkeypatch, script)
         for step_count in step_counts:
@@ -42,7 +41,7 @@ def train_recipe(title, step_counts=(60, 80), **changes):
 
 def run_next_update(script, **changes):
     """Return the loss of the resumed run's next update, its batch, and the networks from before it."""
-    agent, replay = load_run(script, total_timesteps=200, **FLAGS | FAST_ENV | changes)
+    agent, replay = load_run(script, total_timesteps=200, **FLAGS | changes)
     online = copy.deepcopy(agent.q_network).requires_grad_(False)
     batch = Batch(*map(torch.from_numpy, replay.sample(4)))
     batch.returns.copy_(torch.tensor([0, 1, -1, 2]))
@@ -84,7 +83,7 @@ def test_quantile_regression():
 
 def test_random_shifts():
     script = train_recipe("Random shifts")
-    plain = train(double_dqn_atari, run_dir="plain", total_timesteps=48, **FLAGS | FAST_ENV)
+    plain = train(double_dqn_atari, run_dir="plain", total_timesteps=48, **FLAGS)
     assert read_scalars("run")["losses/td_loss"][0] != read_scalars(plain)["losses/td_loss"][0]
     stacks = torch.zeros(1000, 1, 84, 84, dtype=torch.uint8)
     stacks[..., 40, 20] = 1
@@ -93,8 +92,8 @@ def test_random_shifts():
 
 
 def test_learning_rate_schedule():
-    train_recipe("A learning-rate schedule", half_life=40)
-    assert load_tensors("run", "checkpoint.pt")["optimizer.param_groups"][0]["lr"] == pytest.approx(1e-4 / 4)
+    train_recipe("A learning-rate schedule", half_life=20)
+    assert load_tensors("run", "checkpoint.pt")["optimizer.param_groups"][0]["lr"] == pytest.approx(1e-4 / 8)
 
 
 def test_periodic_resets():
@@ -106,7 +105,7 @@ def test_periodic_resets():
 
 
 def test_impala_encoder():
-    script = train_recipe("An Impala encoder with LayerNorm", (44, 60), batch_size=2)
+    script = train_recipe("An Impala encoder with LayerNorm", [56], batch_size=2)
     network = script.QNetwork(script.Args(), 4)
     assert sum(isinstance(layer, torch.nn.Conv2d) for layer in network.modules()) == 15
     network.load_state_dict(load_tensors("run"))
@@ -119,10 +118,10 @@ def test_impala_encoder():
 
 def test_spr_with_annealed_returns(monkeypatch):
     changes = {"n_step": 10, "gamma": 0.997}
-    script = train_recipe("SPR with annealed returns", (44, 60), **changes)
+    script = train_recipe("SPR with annealed returns", batch_size=2, **changes)
     losses = [value for _, value in read_scalars("run")["losses/spr_loss"]]
     assert losses[-1] < losses[0] <= 2 * 5
-    agent, replay = load_run(script, total_timesteps=200, **FLAGS | FAST_ENV | changes)
+    agent, replay = load_run(script, total_timesteps=200, **FLAGS | changes)
 
     obs, actions = (torch.from_numpy(array) for array in replay.get_sequences(replay.ids()[:1], 5)[:2])
     latent = agent.q_network.network[:6](obs[:, 0] / 255)
@@ -142,7 +141,7 @@ def test_spr_with_annealed_returns(monkeypatch):
 
 
 def test_offline_cql():
-    train(double_dqn_atari, run_dir="source", total_timesteps=200, **FAST_ENV)
+    train(double_dqn_atari, run_dir="source", total_timesteps=200)
     changes = {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "cql_weight": 0.5}
     script = train_recipe("Offline CQL", (2, 7), **changes)
     source, copied = (ReplayBuffer.load(path) for path in (changes["dataset"], "run/checkpoint-7.replay"))
@@ -154,9 +153,9 @@ def test_offline_cql():
 
 
 def test_offline_cql_keeps_all_data_or_stops():
-    train(double_dqn_atari, run_dir="source", total_timesteps=200, **FAST_ENV)
-    script = apply_recipe("Offline CQL")
-    changes = FAST_ENV | {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "total_timesteps": 1}
+    train(double_dqn_atari, run_dir="source", total_timesteps=200)
+    script = apply_recipe("Offline CQL", is_small=True)
+    changes = {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "total_timesteps": 1}
     with raises_run_error(r"it needs a --buffer-size of \d+") as raised:
         train(script, **changes, buffer_size=100)
 
@@ -166,19 +165,12 @@ def test_offline_cql_keeps_all_data_or_stops():
 
 
 def test_offline_cql_rejects_other_game():
-    train(double_dqn_atari, run_dir="source", total_timesteps=200, **FAST_ENV)
-    script = apply_recipe("Offline CQL")
-    changes = {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "env_id": "MinAtar/Breakout-v1"}
-    with raises_run_error("is from MinAtar/SpaceInvaders-v1, but --env-id is MinAtar/Breakout-v1"):
+    train(double_dqn_atari, run_dir="source", total_timesteps=200)
+    script = apply_recipe("Offline CQL", is_small=True)
+    changes = {"dataset": "source/checkpoint-200.replay", "num_envs": 1, "env_id": "toy_envs:Counter-v0"}
+    with raises_run_error("is from toy_envs:Drift-v0, but --env-id is toy_envs:Counter-v0"):
         train(script, **changes)
 
     os.remove("source/config.json")
-    with raises_run_error("actions outside the 3 of MinAtar/Breakout-v1"):
+    with raises_run_error("actions outside the 3 of toy_envs:Counter-v0"):
         train(script, **changes)
-
-
-def test_model_runs_in_plain_env():
-    train(double_dqn_atari, run_dir="runs/NAME", total_timesteps=2)
-    exec(read_python_blocks("changing-a-script.md")[1], names := {})
-    assert are_weights_equal(names["network"].state_dict(), load_tensors("runs/NAME"))
-    assert names["terminated"] and names["info"]["lives"] == 0

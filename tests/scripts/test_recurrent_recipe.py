@@ -5,16 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    apply_recipe,
-    are_weights_equal,
-    cartpole_ddqn,
-    load_tensors,
-    make_args,
-    read_evaluation,
-    read_python_blocks,
-    train,
-)
+from documents import read_python_blocks
+from helpers import apply_recipe, are_weights_equal, cartpole_ddqn, load_tensors, make_args, read_evaluation, train
 
 from dqn_replay import Sequences
 

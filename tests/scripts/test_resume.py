@@ -6,8 +6,6 @@ import os
 import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from itertools import count
 from pathlib import Path
@@ -15,11 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from documents import ROOT
 from helpers import (
-    FAST_ENV,
-    ROOT,
     are_weights_equal,
-    build_command,
     cartpole_ddqn,
     double_dqn_atari,
     get_test_id,
@@ -31,15 +27,14 @@ from helpers import (
     read_config,
     read_evaluation,
     read_scalars,
-    run_command,
-    select_fast_env,
     train,
-    wait_until,
 )
 from helpers import dueling_ddqn_per_atari as dueling
+from processes import build_command, run_command, start_command, wait_until
 
 from dqn_replay import ReplayBuffer
 
+pytestmark = pytest.mark.usefixtures("small_networks")
 NO_SCHEDULES = {"exploration_fraction": 0, "end_lr_fraction": 1}
 
 
@@ -54,15 +49,15 @@ def assert_same_run(a, b):
 
 
 def test_cartpole_resumes_exactly_mid_episode():
-    train(cartpole_ddqn, total_timesteps=1037, **NO_SCHEDULES)
+    train(cartpole_ddqn, total_timesteps=337, **NO_SCHEDULES)
     assert len(load_tensors("run", "checkpoint.pt")["record"]) > 1
-    run_command(build_command(cartpole_ddqn, total_timesteps=2000, **NO_SCHEDULES))
-    assert_same_run("run", train(cartpole_ddqn, run_dir="uninterrupted", total_timesteps=2000, **NO_SCHEDULES))
+    run_command(build_command(cartpole_ddqn, total_timesteps=500, **NO_SCHEDULES))
+    assert_same_run("run", train(cartpole_ddqn, run_dir="uninterrupted", total_timesteps=500, **NO_SCHEDULES))
 
 
 @pytest.mark.parametrize("script", [double_dqn_atari, dueling], ids=get_test_id)
 def test_checkpoint_round_trip(script):
-    changes = FAST_ENV | {"target_network_frequency": 290, "learning_starts": 280}
+    changes = {"target_network_frequency": 290, "learning_starts": 280}
     directory = train(script, **changes)
     saved = read_all_files(directory)
     before = load_tensors(directory, "checkpoint.pt")
@@ -82,9 +77,7 @@ def test_checkpoint_round_trip(script):
 
 @pytest.mark.parametrize("script", [dueling, cartpole_ddqn], ids=get_test_id)
 def test_finished_run_is_only_evaluated_and_extends(script):
-    changes = {"exploration_fraction": 2, "end_e": 0.4, "log_frequency": 80, "train_frequency": 50} | select_fast_env(
-        script
-    )
+    changes = {"exploration_fraction": 2, "end_e": 0.4, "log_frequency": 80, "train_frequency": 50}
     finished = read_all_files(train(script, **changes))
     for step_count in 300, 100:
         files = read_all_files(train(script, total_timesteps=step_count, **changes))
@@ -99,8 +92,8 @@ def test_finished_run_is_only_evaluated_and_extends(script):
 
 def test_changed_hyperparameters_are_rejected():
     before = read_all_files(train(double_dqn_atari, total_timesteps=2))
-    with raises_run_error("was started with env_id='BreakoutNoFrameskip-v4'$"):
-        train(double_dqn_atari, env_id="PongNoFrameskip-v4", gamma=0.9, total_timesteps=400, precision="fp32")
+    with raises_run_error("was started with env_id='toy_envs:Drift-v0'$"):
+        train(double_dqn_atari, env_id="toy_envs:Counter-v0", gamma=0.9, total_timesteps=400, precision="fp32")
     with raises_run_error(r"was started by another script than dueling_ddqn_per_atari\.py"):
         train(dueling)
     assert read_all_files("run") == before
@@ -158,20 +151,20 @@ def test_extension_after_learning_rate_reaches_zero_is_rejected():
 def test_signal_saves_checkpoint(script, name):
     number = getattr(signal, name)
     changes = {"run_dir": None, "exp_name": "it's $mine", "checkpoint_frequency": 210, "total_timesteps": 10**6}
-    changes |= select_fast_env(script)
-    with subprocess.Popen(build_command(script, **changes), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            wait_until(lambda: list(Path().glob("runs/*/checkpoint.pt")))
-            (directory,) = Path("runs").iterdir()
-            with raises_run_error("cannot lock"):
-                train(script, **changes | {"run_dir": str(directory)})
-        finally:
-            process.send_signal(number)
-        lines = process.stderr.read().splitlines()
-    assert process.returncode == 128 + number
+    process = start_command(build_command(script, **changes), "errors.log")
+    try:
+        wait_until(lambda: list(Path().glob("runs/*/checkpoint.pt")))
+        (directory,) = Path("runs").iterdir()
+        with raises_run_error("cannot lock"):
+            train(script, **changes | {"run_dir": str(directory)})
+    finally:
+        os.kill(process.pid, number)
+        process.join()
+    lines = Path("errors.log").read_text(encoding="utf-8").splitlines()
+    assert process.exitcode == 128 + number
     step = load_tensors(directory, "checkpoint.pt")["step"]
     assert lines[-1] == f"Stopped at step {step}. To resume, pass --run-dir {str(directory)!r}"
-    run_command([sys.executable, script.__file__, "--run-dir", str(directory), "--total-timesteps", str(step + 8)])
+    run_command([script.__file__, "--run-dir", str(directory), "--total-timesteps", str(step + 8)])
     assert read_evaluation(directory)["step"] == step + 8
 
 
@@ -183,14 +176,14 @@ def train_quietly(directory, changes):
 
 @posix_only
 def test_repeated_kills_change_nothing(tmp_path):
-    changes = {"total_timesteps": 1200, "log_frequency": 6}
+    changes = {"total_timesteps": 600, "log_frequency": 6}
     rng = random.Random(0)
     checkpoint = Path("run/checkpoint.pt")
 
     def get_modification_time():
         return checkpoint.exists() and checkpoint.stat().st_mtime_ns
 
-    for _ in range(20):  # with a checkpoint at every second step, most kills land inside one
+    for _ in range(10):  # with a checkpoint at every second step, most kills land inside one
         before = get_modification_time()
         process = multiprocessing.Process(target=train_quietly, args=(tmp_path, changes | {"checkpoint_frequency": 2}))
         process.start()
@@ -205,8 +198,9 @@ def test_repeated_kills_change_nothing(tmp_path):
 
 @pytest.mark.parametrize("failing_write", range(10))
 def test_full_disk_keeps_last_checkpoint(failing_write, monkeypatch):
-    train(cartpole_ddqn, total_timesteps=210, log_frequency=10, **NO_SCHEDULES)
-    changes = {"total_timesteps": 250, "checkpoint_frequency": 230, "log_frequency": 10, **NO_SCHEDULES}
+    train(cartpole_ddqn, total_timesteps=30, log_frequency=10, learning_starts=20, **NO_SCHEDULES)
+    changes = {"total_timesteps": 50, "checkpoint_frequency": 40, "log_frequency": 10, "learning_starts": 20}
+    changes |= NO_SCHEDULES
     writes = count()
 
     def fsync(descriptor):

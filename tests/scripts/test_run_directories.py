@@ -1,22 +1,21 @@
 """A directory belongs to one experiment, and keeps all that it has produced."""
 
+import errno
+import io
 import json
 import os
 import re
 import runpy
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from documents import ROOT
 from helpers import (
-    FAST_ENV,
-    ROOT,
     are_weights_equal,
-    build_command,
     cartpole_ddqn,
     double_dqn_atari,
     dqn_atari,
@@ -33,6 +32,7 @@ from helpers import (
 
 from dqn_replay import Forecast, ReplayBuffer
 
+pytestmark = pytest.mark.usefixtures("small_networks")
 NEW_TARGET = "td_target = batch.returns +", "td_target = 2 * batch.returns +"
 
 
@@ -105,10 +105,10 @@ def test_simultaneous_runs_get_separate_directories():
 
 
 def test_gpu_default_num_envs_and_stored_runs(monkeypatch):
-    train(double_dqn_atari, num_envs=0, total_timesteps=8, **FAST_ENV)
+    train(double_dqn_atari, num_envs=0, total_timesteps=8)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     for changes, expected in ({}, 64), ({"cuda": False}, 8), ({"run_dir": "run"}, 8), ({"num_envs": 3}, 3):
-        double_dqn_atari.check(args := double_dqn_atari.Args(**changes))
+        double_dqn_atari.check(args := double_dqn_atari.Args(env_id="toy_envs:Drift-v0", **changes))
         assert args.num_envs == expected
 
 
@@ -140,15 +140,13 @@ def test_replay_memory_shortage_saves_and_stops(monkeypatch):
     assert requested_frames == [5000, 5000] and load_tensors("run", "checkpoint.pt")["step"] == 200
 
 
-@posix_only
-def test_closed_pipe_saves_checkpoint():
-    command = build_command(cartpole_ddqn, total_timesteps=10**6, eval_frequency=100, eval_episodes=1)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline().startswith("Step 100:")
-        process.stdout.close()
-        errors = process.stderr.read()
-    step = load_tensors("run", "checkpoint.pt")["step"]
-    assert 100 < step < 20_000 and "BrokenPipeError" in errors
+def test_closed_pipe_saves_checkpoint(monkeypatch):
+    read_descriptor, write_descriptor = os.pipe()
+    os.close(read_descriptor)
+    with open(write_descriptor, "wb", buffering=0) as pipe, pytest.raises(OSError) as raised:
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(pipe, write_through=True))
+        train(cartpole_ddqn, eval_frequency=100)
+    assert raised.value.errno in (errno.EPIPE, errno.EINVAL) and load_tensors("run", "checkpoint.pt")["step"] == 100
 
 
 @posix_only

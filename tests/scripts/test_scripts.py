@@ -10,8 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, build_command, get_test_id, read_config, read_evaluation, run_command
+from documents import ROOT
+from helpers import SCRIPTS, get_test_id, read_config, read_evaluation
 from helpers import dueling_ddqn_per_atari as dueling
+from processes import build_command, run_command
 
 from dqn_extras import minimal_dqn_atari, next_frame_vizdoom
 from dqn_tools import copy_shared

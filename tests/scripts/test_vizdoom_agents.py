@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import DOOM, get_test_id, make_args, posix_only
+from helpers import DOOM, get_test_id, make_args
 
 from dqn_extras import ddqn_vizdoom as ddqn
 from dqn_extras import macro_ddqn_vizdoom as macro
 from dqn_replay import Batch, ReplayBuffer
 
-pytestmark = posix_only
+pytestmark = pytest.mark.usefixtures("fake_games")
 
 
 class StubEnv:
@@ -83,15 +83,6 @@ def test_action_frequencies(changes, expected):
     assert np.bincount(actions) / 2000 == pytest.approx(expected, abs=0.03)
 
 
-@pytest.mark.parametrize(("double", "target"), [(True, 1 + 0.5 * 4), (False, 1 + 0.5 * 6)])
-def test_td_loss(double, target):
-    agent = SimpleNamespace(args=ddqn.Args(double=double), q_network=lambda obs: torch.tensor([[2.0, 1.0]] * 2))
-    agent.target_network = lambda obs: torch.tensor([[4.0, 6.0]] * 2)
-    batch = Batch(None, None, *map(torch.tensor, ([1, 1], [1.0, 1], [0.5, 0], [0.125, 0.5], [0, 1])))
-    loss, q_values, td_errors = ddqn.compute_td_loss(agent, batch)
-    assert (loss, q_values.tolist(), td_errors.tolist()) == (0.25 * (target - 1) ** 2 / 2, [1, 1], [target - 1, 0])
-
-
 def test_inception_max_pool():
     network, x, branch_inputs = ddqn.Inception(), torch.rand(2, 4, 60, 80), []
     network.after_max.register_forward_pre_hook(lambda _, inputs: branch_inputs.extend(inputs))
@@ -106,8 +97,12 @@ def test_dueling_subtracts_mean_per_sample():
 
 
 # ---- Macro-actions
-def make_constant_network(values):
-    return lambda obs, actions: torch.tensor(values).expand(len(obs), actions.shape[1] + 1, -1)
+def make_tabular_network(values_by_state, calls):
+    def network(obs, actions):
+        calls.append((obs.item(), actions[0].tolist()))
+        return torch.tensor(values_by_state[obs.item()]).expand(1, actions.shape[1] + 1, -1)
+
+    return network
 
 
 @pytest.mark.parametrize(
@@ -117,14 +112,17 @@ def make_constant_network(values):
 def test_macro_td_loss(terminated, double, targets):
     """Rewards 1, 2 and 4 at gamma 0.5, in an episode shorter than n_step; then a value of 8 or 16."""
     replay = ReplayBuffer(9, (1,), n_step=5, gamma=0.5, alpha=1)
-    for reward in 0, 1, 2, 4, 0:
-        replay.add(np.zeros((1, 1), np.uint8), [1], [reward], [terminated and reward == 4], [reward == 0])
+    for state, (action, reward) in enumerate([(0, 0), (1, 1), (2, 2), (3, 4), (0, 0)]):
+        replay.add(np.uint8([[state]]), [action], [reward], [terminated and reward == 4], [reward == 0])
     replay.update_priorities([2, 3], [0, 0])
-    agent = SimpleNamespace(args=macro.Args(double=double), q_network=make_constant_network([2.0, 1]))
-    agent.target_network = make_constant_network([8.0, 16])
+    calls = []
+    agent = SimpleNamespace(args=macro.Args(double=double))
+    agent.q_network = make_tabular_network({0: [9.0, 1, 1, 1], 3: [2.0, 1, 0, 0]}, calls)
+    agent.target_network = make_tabular_network({3: [8.0, 16, 0, 0]}, [])
     outputs = macro.compute_td_loss(agent, Batch(*map(torch.from_numpy, replay.sample(1, sequences=True))))
     errors = np.array(targets) - 1
     assert [output.item() for output in outputs] == pytest.approx([np.mean(errors**2), 1, np.mean(errors)])
+    assert calls[-1] == (0, [1, 2, 3, 0])  # each position gets the action before its own
 
 
 def test_macro_network_is_causal_and_acting_matches_training():

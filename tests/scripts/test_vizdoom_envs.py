@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,7 +9,8 @@ import imageio.v2 as imageio
 import numpy as np
 import psutil
 import pytest
-from helpers import build_command, load_tensors, posix_only, read_evaluation, train, wait_until
+from helpers import load_tensors, posix_only, read_evaluation, train
+from processes import build_command, start_command, wait_until
 
 from dqn_extras import ddqn_vizdoom as script
 from dqn_replay import ReplayBuffer
@@ -91,22 +91,22 @@ def test_signal_leaves_checkpoint_and_no_game_process(number, send, tmp_path):
     changes = {"total_timesteps": 10**6, "learning_starts": 8, "checkpoint_frequency": 16, "eval_episodes": 1}
     changes |= {"network": "inception", "exploration": "shifted-multinomial", "eval_max_steps": 2}
     (temporary := tmp_path / "run" / "tmp").mkdir(parents=True)
-    options = {"start_new_session": True, "env": os.environ | {"TMPDIR": str(temporary)}}
-    with psutil.Popen(build_command(script, **changes), stderr=subprocess.PIPE, text=True, **options) as process:
-        try:
-            wait_until(Path("run/checkpoint.pt").exists)
-            children = process.children()
-            games, watchdogs = ([child for child in children if child.name() == name] for name in ("vizdoom", "sh"))
-            shared_memory = [path for sh in watchdogs for path in Path("/dev/shm").glob(f"*{sh.cmdline()[-1]}")]
-        finally:
-            getattr(os, send)(process.pid, number)  # a terminal sends Ctrl-C to the whole process group
-        output = process.stderr.read()
+    process = start_command(build_command(script, **changes), "run/errors.log", TMPDIR=str(temporary))
+    try:
+        wait_until(Path("run/checkpoint.pt").exists)
+        children = psutil.Process(process.pid).children()
+        games, watchdogs = ([child for child in children if child.name() == name] for name in ("vizdoom", "sh"))
+        shared_memory = [path for sh in watchdogs for path in Path("/dev/shm").glob(f"*{sh.cmdline()[-1]}")]
+    finally:
+        getattr(os, send)(process.pid, number)  # a terminal sends Ctrl-C to the whole process group
+        process.join()
+    output = Path("run/errors.log").read_text(encoding="utf-8")
     wait_until(lambda: not any(map(is_alive, children)))
     assert len(games) == len(watchdogs) == 2 and not any(path.exists() for path in shared_memory)
     assert os.listdir() == ["run"] and not list(temporary.glob("tmp*"))
     state = load_tensors("run", "checkpoint.pt")
     assert state["usual_minimum"] != 0
     if number == signal.SIGINT:
-        assert process.returncode == 130 and f"Stopped at step {state['step']}." in output
+        assert process.exitcode == 130 and f"Stopped at step {state['step']}." in output
     resumed = train(script, **changes | {"total_timesteps": state["step"] + 2})
     assert read_evaluation(resumed)["step"] == state["step"] + 2

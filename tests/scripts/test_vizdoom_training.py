@@ -1,32 +1,22 @@
 """Whole runs of the ViZDoom agents."""
 
-import math
 import runpy
 import sys
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 import torch
+from documents import ROOT
 from fake_cuda import install_fake_cuda
 from helpers import (
-    DOOM,
-    ROOT,
-    add_update_count_and_nan_metric,
-    get_test_id,
-    import_patched_script,
-    load_run,
     load_tensors,
     posix_only,
-    read_config,
     read_evaluation,
-    read_scalars,
     train,
 )
 from pydantic import ValidationError
+from toy_envs import FakeGame
 
 from dqn_extras import ddqn_vizdoom as ddqn
 from dqn_extras import macro_ddqn_vizdoom as macro
@@ -38,38 +28,11 @@ SHORT |= {"eval_max_steps": 8}
 SMALL = SHORT | {"network": "inception"}  # it has the fewest weights to checkpoint
 
 
-class StubGame:
-    """Replaces a game process: blank frames, a reward of 1 per step, and no end."""
-
-    game = SimpleNamespace(get_episode_timeout=lambda: 0, set_episode_timeout=lambda tics: None)
-
-    def reset(self, seed):
-        return {"screen": np.zeros((120, 160, 1), np.uint8)}, {}
-
-    def step(self, action):
-        return self.reset(0)[0], 1.0, False, False, {}
-
-
 @pytest.fixture(autouse=True)
 def assert_game_processes_closed():
     children = psutil.Process().children()
     yield
     assert psutil.Process().children() == children
-
-
-@pytest.fixture
-def stub_games(monkeypatch):
-    """The stubs that the agents have started."""
-    games = []
-
-    def start_stub_game(env_id):
-        games.append(StubGame())
-        return nullcontext(games[-1])
-
-    for script in DOOM:
-        monkeypatch.setattr(script, "check_scenario", lambda env_id: 4)
-        monkeypatch.setattr(script, "start_game_process", start_stub_game)
-    return games
 
 
 @pytest.mark.parametrize(
@@ -117,21 +80,20 @@ def test_env_exception_saves_and_run_dir_alone_resumes(monkeypatch):
     assert read_evaluation("run")["step"] == 24 and load_tensors("run", "checkpoint.pt")["optimizer"][0]["step"] == 4
 
 
-def test_added_attribute_is_checkpointed_and_nan_metric_logged(monkeypatch, stub_games):
-    add_update_count_and_nan_metric(monkeypatch, ddqn)
-    assert [math.isnan(value) for _, value in read_scalars(train(ddqn, **SMALL))["diagnostic"]] == [True] * 3
-    agent, _ = load_run(ddqn, **SMALL)
-    assert (agent.update_count.tolist(), agent.metrics) == ([4], {})
-
-
 @pytest.mark.parametrize(("script", "changes"), [(ddqn, SMALL), (macro, SHORT)], ids=["ddqn", "macro"])
-def test_warm_up_uses_loaded_policy(script, changes, stub_games):
-    network = script.QNetwork(script.Args(**changes), 4)
+def test_warm_up_uses_loaded_policy(script, changes, fake_games):
+    network = script.QNetwork(script.Args(**changes), 3)
     network.actions.bias.data[2] = 100
     torch.save(network.state_dict(), "model.pt")
-    train(script, load_model="model.pt", start_e=0, end_e=0, **changes | {"total_timesteps": 8, "n_step": 1})
+    train(
+        script,
+        load_model="model.pt",
+        start_e=0,
+        end_e=0,
+        **changes | {"total_timesteps": 8, "n_step": 1, "env_id": "toy_envs:Counter-v0"},
+    )
     replay = ReplayBuffer.load("run/checkpoint-8.replay")
-    assert replay.get(replay.ids()).actions.tolist() == [2] * 8
+    assert replay.get(replay.ids()).actions.tolist() == [2] * 4
 
 
 @pytest.mark.parametrize(
@@ -143,38 +105,21 @@ def test_oversized_batch_is_rejected_before_training(script, changes):
     assert not list(Path().iterdir())
 
 
-def test_wandb_writes_outside_synced_directory(monkeypatch, stub_games):
-    calls = []
-    wandb = SimpleNamespace(init=lambda **options: calls.append(options) or nullcontext())
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
-    train(ddqn, track=True, **SMALL | {"total_timesteps": 1})
-    assert [(call["id"], call["sync_tensorboard"], call.get("dir")) for call in calls] == [
-        (read_config()["wandb_id"], True, None)
-    ]
-
-
-@pytest.mark.parametrize("script", DOOM, ids=get_test_id)
-def test_thread_count_honors_cpu_quota(script, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 48)
-    monkeypatch.setattr(script.joblib, "cpu_count", lambda: 2)
-    assert import_patched_script(script).THREAD_COUNT == 2
-
-
-def test_iteration_waits_once(monkeypatch, stub_games):
+def test_iteration_waits_once(monkeypatch, fake_games):
     cuda = install_fake_cuda(monkeypatch, ddqn)
     train(ddqn, compile=True, prioritized_replay=True, **SMALL | {"num_envs": 8, "total_timesteps": 48, "n_step": 1})
     assert cuda.waits == [2] * 5
     assert [graph.replay_count for graph in cuda.graphs] == [10 - 3, 5 - 3, 8 - 3]  # updates, acting, evaluation
 
 
-def test_macro_updates_overlap_env_steps(monkeypatch, stub_games):
-    cuda, queued_updates, step = install_fake_cuda(monkeypatch, macro), [], StubGame.step
+def test_macro_updates_overlap_env_steps(monkeypatch, fake_games):
+    cuda, queued_updates, step = install_fake_cuda(monkeypatch, macro), [], FakeGame.step
 
     def record_queued_updates(game, action):
-        if game is stub_games[0]:
+        if game is fake_games[0]:
             queued_updates.append(cuda.queued_updates)
         return step(game, action)
 
-    monkeypatch.setattr(StubGame, "step", record_queued_updates)
+    monkeypatch.setattr(FakeGame, "step", record_queued_updates)
     train(macro, prioritized_replay=True, **SHORT | {"num_envs": 4, "total_timesteps": 20, "n_step": 2})
     assert queued_updates[:2] == [0, 0] and min(queued_updates[2:]) >= 1 and sum(cuda.waits) == 3

@@ -111,6 +111,15 @@ def test_training_return_is_used_if_any_run_lacks_evaluation():
     assert tables["Protocol of"] == [["dqn_atari", "scored_on=training sticky_actions=0"]]
 
 
+def test_earlier_outputs_are_deleted_and_other_files_kept():
+    write_native_run(1, 1)
+    Path("comparison").mkdir()
+    for name in "improvement.pdf", "scalar_loss.png", "notes.md", "mine.png":
+        Path("comparison", name).touch()
+    run_compare()
+    assert {path.name for path in Path("comparison").iterdir()} == {*compare.TEXT_FILES, "notes.md", "mine.png"}
+
+
 def test_values_come_from_final_evaluation():
     update_json(write_native_run(1, 1) / "evaluation.json", predicted_value=9, actual_value=6.5)
     assert run_compare()["Algorithm"][0][5:8] == ["9.00", "6.50", "2.50"]

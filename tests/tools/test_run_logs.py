@@ -91,6 +91,21 @@ def test_missing_steps_are_reported(byte_count, missing_steps):
     assert read_run(run_dir).error == f"its event files lack steps {missing_steps}"
 
 
+@pytest.mark.parametrize(("num_envs", "error"), [(32, ""), (8, "its event files lack steps 33 to 64")])
+def test_logs_may_be_one_iteration_apart(num_envs, error):
+    run_dir = write_native_run("r", 1, log_events=False, num_envs=num_envs)
+    write_events(run_dir, [(RETURN, 32, 1)], first_step=1)
+    write_events(run_dir, [(RETURN, 100, 1), (EVALUATION, 100, 1)], first_step=65)
+    assert read_run(run_dir).error == error
+
+
+@pytest.mark.parametrize(("last_step", "is_finished"), [(989, False), (990, True)])
+def test_cleanrl_run_is_finished_within_one_percent(last_step, is_finished):
+    flags = {"exp_name": "dqn", "seed": 1, "env_id": "A", "total_timesteps": 1000}
+    write_events(Path("run"), [(RETURN, last_step, 0)], flags=flags)
+    assert read_run(Path("run")).finished == is_finished
+
+
 def test_truncated_cleanrl_run_is_rejected():
     path = write_cleanrl_run("r", 1, returns=[10, 20])
     path.write_bytes(path.read_bytes()[:-9])

@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import make_dataclass, replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tyro
@@ -320,6 +321,22 @@ def test_slurm_requests_gpus_only_for_runs_that_use_them(monkeypatch):
     monkeypatch.setattr(slurm, "submit_array", lambda _, runs, gpus: arrays.update({gpus: len(runs)}))
     slurm.submit_runs(make_args(gpus=2), plan_cuda_runs([False, True, False]))
     assert arrays == {0: 2, 2: 1}
+
+
+def test_slurm_array_requests_given_resources(monkeypatch):
+    monkeypatch.setattr("submitit.SlurmExecutor", make_executor := Mock())
+    executor = make_executor.return_value
+    executor.map_array.return_value = [Mock(job_id="7_0")]
+    FIRST_RUN.mkdir(parents=True)
+    args = make_args(minutes=30, jobs=5, cpus=6, memory_gb=20, sbatch={"partition": "gpu"})
+    slurm.submit_array(args, plan_runs(args, []), gpu_count=2)
+
+    parameters = {
+        name: value for call in executor.update_parameters.call_args_list for name, value in call.kwargs.items()
+    }
+    expected = {"time": 30, "array_parallelism": 5, "cpus_per_task": 6, "gpus_per_node": 2, "mem": "20G"}
+    assert parameters.items() >= expected.items() and parameters["additional_parameters"] == {"partition": "gpu"}
+    assert read_json(FIRST_RUN / "sweep.json")["job"] == "7_0"
 
 
 def test_progress_is_read_from_events_and_config():

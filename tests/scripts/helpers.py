@@ -1,20 +1,19 @@
-"""Arguments for runs of a second or two, and readers of their run directories."""
+"""Arguments for short runs, edited copies of the scripts, and readers of run directories."""
 
 import json
-import multiprocessing
 import os
 import re
-import runpy
 import sys
-import time
 from pathlib import Path
 from types import ModuleType
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from documents import read_page
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
 
 import cartpole_ddqn
 import double_dqn_atari
@@ -22,12 +21,11 @@ import dqn_atari
 import dueling_ddqn_per_atari
 from dqn_extras import ddqn_vizdoom, macro_ddqn_vizdoom, maddpg_per, rainbow_atari
 
-ROOT = Path(__file__).resolve().parents[1]
-RECIPE_PAGE = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+RECIPE_PAGE = read_page("recipes.md")
 RECIPES = re.findall(r"^### (.*)", RECIPE_PAGE, re.MULTILINE)
 ATARI = [dqn_atari, double_dqn_atari, dueling_ddqn_per_atari, rainbow_atari]
 DOOM = [ddqn_vizdoom, macro_ddqn_vizdoom]
-FAST_ENV = {"env_id": "MinAtar/SpaceInvaders-v1"}  # four actions, like Breakout, but with no ROM to load at each start
+BREAKOUT = {"env_id": "BreakoutNoFrameskip-v4"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 SCRIPTS = [*ATARI, cartpole_ddqn, maddpg_per, *(pytest.param(script, marks=posix_only) for script in DOOM)]
@@ -35,11 +33,17 @@ SCRIPTS = [*ATARI, cartpole_ddqn, maddpg_per, *(pytest.param(script, marks=posix
 DISTINCT_LOOPS = SCRIPTS[1:]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+class SmallNetwork(nn.Module):
+    """Replaces a QNetwork on images, whose millions of weights make updates and checkpoints slow."""
+
+    def __init__(self, args, num_actions, dtype=None):
+        super().__init__()
+        self.hidden = nn.Linear(args.obs_shape[0] * 4 * 4, 16)
+        self.actions = nn.Linear(16, num_actions)
+
+    def forward(self, obs):
+        x = F.avg_pool2d(obs / 255, [size // 4 for size in obs.shape[2:]]).flatten(1)
+        return self.actions(self.hidden(x.to(self.hidden.weight.dtype)).relu().float())
 
 
 def get_test_id(value):
@@ -51,16 +55,16 @@ def raises_run_error(pattern):
     return pytest.raises(RuntimeError, match=pattern, check=lambda error: type(error).__name__ == "RunError")
 
 
-def select_fast_env(script):
-    return FAST_ENV if script in ATARI else {}
-
-
 def make_flags(script, **changes):
     shared = {"run_dir": "run", "total_timesteps": 300, "learning_starts": 200, "buffer_size": 500, "batch_size": 4}
     shared["log_frequency"] = 100
     own = {"compile": False, "num_envs": 2, "hidden_sizes": (8,), "eval_max_frames": 100, "cuda": False}
     if hasattr(script.Args, "eval_max_frames"):
         shared["eval_episodes"] = 1  # each one has its own emulator
+    if script.Args.env_id == BREAKOUT["env_id"]:
+        shared["env_id"] = "toy_envs:Drift-v0"  # a run loads a ROM five times
+    if hasattr(script.Args, "n_atoms"):
+        shared["network"] = "small"
     return shared | {name: value for name, value in own.items() if hasattr(script.Args, name)} | changes
 
 
@@ -105,52 +109,23 @@ def import_patched_script(script, *edits, directory="edited"):
     return module
 
 
-def apply_recipe(title, script=double_dqn_atari):
-    """Return a copy of the script with the edit that docs/recipes.md shows under `title`."""
+def apply_recipe(title, script=double_dqn_atari, is_small=False):
+    """Return a copy of the script with the edit that docs/recipes.md shows under `title`.
+
+    With `is_small` it gets a SmallNetwork, unless the edit depends on the layers.
+    """
     diff = re.search(rf"## {title}\n.*?```diff\n(.*?)```", RECIPE_PAGE, re.DOTALL)[1]
     hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
     edits = [["".join(line[1:] for line in hunk if line[0] != other) for other in "+-"] for hunk in hunks]
-    return import_patched_script(script, *edits)
+    module = import_patched_script(script, *edits)
+    if is_small and not re.search(r"\.network\b|nn\.", diff):
+        module.QNetwork = SmallNetwork
+    return module
 
 
 def append_line(old, new):
     """An edit for `import_patched_script`."""
     return old, f"{old}{new}\n"
-
-
-def add_update_count_and_nan_metric(monkeypatch, script):
-    update_network = script.Agent.update_network
-
-    def update_with_diagnostic(agent, replay):
-        update_network(agent, replay)
-        agent.update_count = getattr(agent, "update_count", np.zeros(1)) + 1
-        agent.metrics["diagnostic"] = torch.tensor(torch.nan)
-
-    monkeypatch.setattr(script.Agent, "update_network", update_with_diagnostic)
-
-
-def read_python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
-
-
-def build_command(script, path=None, **changes):
-    command = [sys.executable, str(path or script.__file__)]
-    for name, value in make_flags(script, **changes).items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            command.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
-            command += [f"--{flag}", *map(str, value if isinstance(value, tuple) else [value])]
-    return command
-
-
-def run_command(command):
-    """Run a script as __main__ in a new process, forked from one that has already imported the libraries."""
-    process = multiprocessing.Process(target=runpy.run_path, args=(command[1],), kwargs={"run_name": "__main__"})
-    with patch.object(sys, "argv", command[1:]):
-        process.start()
-    process.join()
-    assert process.exitcode == 0
 
 
 def read_scalars(directory):
