@@ -88,7 +88,7 @@ def plot_results(tables: dict[str, Results], args: Args) -> None:
             values = [row[column] for row in results.values()]
             bars = axis.barh(labels, values, color=["0.7" if name in BASELINES else "C0" for name in results])
             axis.bar_label(bars, [f"{value:,.{int(value < 100)}f}" for value in values], padding=2)
-            axis.set(title=column, xticks=[], xlim=(0, 1.35 * max(values)))
+            axis.set(title=column, xticks=[], xlim=(0, 1.35 * max(values) or 1))
             axis.spines[["top", "right", "bottom"]].set_visible(False)
         for axis in axes[len(columns) :]:
             axis.set_axis_off()

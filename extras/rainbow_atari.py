@@ -1065,11 +1065,11 @@ def read_sources(env_id: str = "") -> dict:
     excluded = os.path.dirname(os.__file__), *libraries
 
     sources = {SCRIPT.name: read_source(__file__)}
-    text = f"import {env_id}\n".encode() + read_source(__file__)
+    text = f"\nimport {env_id}\n".encode() + read_source(__file__)
     for name, module in reversed(sys.modules.copy().items()):  # each importer precedes its imports
         path = str(getattr(getattr(module, "__spec__", None), "origin", None))  # generated code has no spec
         package = name.split(".")[0]
-        pattern = rf"(?m)^ *(import|from) .*\b{package}\b|\b{package}[\w.]*:\w"  # a statement, or an entry point
+        pattern = rf"[\n'\"]( *(import|from) .*\b{package}\b|{package}[\w.]*:\w)"  # a statement, or an entry point
         if path.endswith(".py") and not path.startswith(excluded) and re.search(pattern.encode(), text):
             sources.setdefault(f"{name}.py", read_source(path))
             text += read_source(path)

@@ -23,6 +23,8 @@ PathDistribution.metadata = property(lambda distribution: read_cached_metadata(d
 @pytest.fixture(autouse=True)
 def freeze_existing_objects():
     gc.freeze()  # each graph capture calls gc.collect, which would traverse every imported module
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -102,14 +102,15 @@ def test_snapshot_is_imported_source_without_launcher_and_libraries():
     sources = {
         "mine.py": Path(cartpole_ddqn.__file__).read_text().replace("import copy", "import copy, mylibrary, my_losses"),
         "my_losses.py": "from my_constants import WEIGHT",
-        "my_constants.py": "WEIGHT = 2",
+        "my_constants.py": "WEIGHT = 2\nimport importlib\nimportlib.import_module('my_envs:Mine'.split(':')[0])",
+        "my_envs.py": "",
     }
     for name, source in sources.items():
         Path(name).write_text(source)
 
     run_command(["launch.py", json.dumps(make_flags(cartpole_ddqn))])
     assert {path.name: path.read_text() for path in Path("run").glob("*.py")} == sources
-    assert read_config()["code"][0]["modules"] == ["my_losses.py", "my_constants.py"]
+    assert read_config()["code"][0]["modules"] == ["my_losses.py", "my_constants.py", "my_envs.py"]
 
 
 def test_model_runs_in_plain_env():

@@ -121,6 +121,6 @@ def test_help_and_one_line_error(monkeypatch, capsys):
         dueling.main()
     assert "steps between updates" in capsys.readouterr().out
 
-    monkeypatch.setattr(sys, "argv", build_command(dueling, load_model="absent.pt")[1:])
+    monkeypatch.setattr(sys, "argv", build_command(dueling, load_model="absent.pt"))
     with pytest.raises(SystemExit, match=r"^error: cannot load absent\.pt: .*'absent\.pt'$"):
         dueling.main()

@@ -107,7 +107,8 @@ def test_oversized_batch_is_rejected_before_training(script, changes):
 
 def test_iteration_waits_once(monkeypatch, fake_games):
     cuda = install_fake_cuda(monkeypatch, ddqn)
-    train(ddqn, compile=True, prioritized_replay=True, **SMALL | {"num_envs": 8, "total_timesteps": 48, "n_step": 1})
+    changes = {"num_envs": 8, "total_timesteps": 48, "n_step": 1, "env_id": "toy_envs:DelayedReward-v0"}
+    train(ddqn, compile=True, prioritized_replay=True, **SMALL | changes | {"eval_episodes": 4})
     assert cuda.waits == [2] * 5
     assert [graph.replay_count for graph in cuda.graphs] == [10 - 3, 5 - 3, 8 - 3]  # updates, acting, evaluation
 
