@@ -215,6 +215,16 @@ def test_corruption_with_valid_checksum_is_rejected_or_memory_safe(file_content)
                 assert replay.sample(8).weights.max() <= 1
 
 
+def test_delta_just_past_frame_is_rejected():
+    replay = ReplayBuffer(4, (32,))
+    for frame, first in (bytes([7] * 32), True), (bytes([7] * 24) + b"lastword", False):
+        replay.add(np.frombuffer(frame, np.uint8)[None], [0], [0], [False], [first])
+    replay.save("saved.replay")
+    payload = Path("saved.replay").read_bytes()[4:-4]
+    with pytest.raises(ValueError, match="delta exceeds the frame size"):
+        load_bytes(pack_block(payload.replace(b"\x03lastword", b"\x04lastword")))
+
+
 def test_format_1_file_is_saved_as_format_2(path):
     original = ReplayBuffer.load(DATA / "format-1.replay")
     original.save(path)

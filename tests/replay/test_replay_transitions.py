@@ -248,3 +248,28 @@ def test_add_transitions_stores_only_new_frames(padding):
         replay.add_transitions(obs[None], [0], [0], next_obs[None], [t % 20 == 19], [False])
         obs = next_obs
     assert replay.nbytes / 2000 < 100
+
+
+def test_oldest_frame_survives_reuse_of_pages():
+    """For some of these capacities, a page fills just when the last frame of another becomes the oldest."""
+    steps = np.arange(200)
+    frames = np.zeros((200, 64), np.uint8)
+    frames[:, 0], frames[:, 8] = steps, steps // 50  # each delta relies on the keyframe for the second
+    for capacity in range(50, 75):
+        replay = ReplayBuffer(capacity, (64,))
+        for step in steps:
+            replay.add(frames[[step]], [0], [0], [False], [step == 0])
+            if step >= capacity:
+                oldest_step = step - capacity + 1
+                assert np.array_equal(replay.get([oldest_step + 1]).obs[0, 0], frames[oldest_step])
+
+
+def test_outlier_keyframe_is_replaced():
+    """After a flash, each delta is large, and none is larger than those before it."""
+    replay = ReplayBuffer(100_000)
+    frame = np.ones((1, 84, 84), np.uint8)
+    flash = frame.copy()
+    flash[:, :42] = 255
+    for step in range(200):
+        replay.add(frame if step else flash, [0], [0], [False], [step == 0])
+    assert replay.nbytes < 12 * frame.nbytes
