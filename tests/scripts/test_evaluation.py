@@ -15,13 +15,16 @@ from helpers import (
     BREAKOUT,
     are_weights_equal,
     cartpole_ddqn,
+    ddqn_vizdoom,
     double_dqn_atari,
     get_test_id,
     load_tensors,
+    maddpg_per,
     make_args,
     posix_only,
     raises_run_error,
     read_evaluation,
+    read_evaluations,
     read_scalars,
     train,
 )
@@ -133,6 +136,21 @@ def test_eval_only_repeats_final_evaluation(script):
 def test_cartpole_evaluation_uses_epsilon(epsilon, expected):
     changes = save_constant_model(cartpole_ddqn, [0.0, 0, 1], env_id="toy_envs:Counter-v0", eval_episodes=200)
     assert set(read_evaluation(train(cartpole_ddqn, eval_epsilon=epsilon, **changes))["returns"]) == expected
+
+
+@pytest.mark.parametrize("script", [cartpole_ddqn, maddpg_per, ddqn_vizdoom], ids=get_test_id)
+@pytest.mark.usefixtures("small_networks", "fake_games")
+def test_periodic_evaluation_has_tenth_of_episodes(script):
+    changes = {"learning_starts": 4, "total_timesteps": 10, "eval_frequency": 8, "eval_episodes": 11}
+    reports = read_evaluations(train(script, eval_max_steps=2, **changes))
+    assert [len(report["returns"]) for report in reports] == [2, 11]
+
+
+@pytest.mark.usefixtures("small_networks", "fake_games")
+def test_doom_scales_actual_value_and_not_return():
+    changes = save_constant_model(ddqn_vizdoom, [0.0, 0, 7], env_id="toy_envs:Counter-v0", gamma=0.1, reward_scale=0.5)
+    report = read_evaluation(train(ddqn_vizdoom, **changes))
+    assert (report["mean_return"], report["actual_value"], report["predicted_value"]) == (4, 2, 7)
 
 
 def test_load_model_initializes_both_networks():

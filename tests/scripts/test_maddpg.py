@@ -158,6 +158,13 @@ def test_actors_and_critics_have_own_learning_rates():
         assert (weights[name] - initial_weights[name]).abs().item() == pytest.approx(rate, rel=0.01)  # one step of Adam
 
 
+def test_warm_up_is_uniform_and_logs_mean_return_of_agents():
+    returns = read_scalars(train(script, total_timesteps=100, **make_env_flags()))["charts/episodic_return"]
+    batch = load_transitions(100)
+    assert np.quantile(batch.actions, [0.25, 0.75]) == pytest.approx([-0.5, 0.5], abs=0.15)
+    assert [value for _, value in returns] == pytest.approx(batch.returns.mean(1), abs=1e-6)
+
+
 def test_ornstein_uhlenbeck_noise(monkeypatch):
     agent = make_agent(learning_starts=0, noise_theta=0.25, noise_sigma=0.2, end_noise=0, exploration_fraction=1)
     monkeypatch.setattr(script, "compute_action", lambda *_: np.array([0, 0.5, 0.9]))

@@ -98,6 +98,15 @@ def test_task_is_learned(monkeypatch):
     assert [value for _, value in returns[-8:]] == [8] * 8 and np.mean([value for _, value in returns[:8]]) < 6
 
 
+def test_warm_up_is_random_whatever_epsilon(monkeypatch):
+    actions = []
+    monkeypatch.setattr(minimal.ale_py, "AtariVectorEnv", SideEnvs)
+    monkeypatch.setattr(minimal.QNetwork, "forward", lambda _, obs: torch.tensor([[1.0, 0]] * len(obs)))
+    monkeypatch.setattr(ReplayBuffer, "add", lambda _, frames, step_actions, *rest, first: actions.extend(step_actions))
+    minimal.train(minimal.Args(start_e=0, end_e=0, **SHORT))
+    assert set(actions[2:22]) == {0, 1} and set(actions[22:]) == {0}
+
+
 def test_rewards_are_clipped_and_lost_life_is_terminal(monkeypatch):
     # reward, terminated, truncated, lives
     steps = [(7, 0, 0, 2), (-4, 0, 0, 1), (0, 0, 0, 0), (3, 1, 0, 0), (0, 0, 0, 2), (5, 0, 1, 2)]

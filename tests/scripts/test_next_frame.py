@@ -75,6 +75,16 @@ def test_learning_rate_decays_linearly(dataset):
     assert rates == pytest.approx([0.004, 0.003, 0.002, 0.001])
 
 
+def test_model_is_fitted_to_next_frame(dataset):
+    batch = dataset[0].sample(2)
+    model = script.Model(script.Args(updates=1, cuda=False), 4)
+    model.compute_losses = Mock(wraps=model.compute_losses)
+    script.fit_model(model, Mock(sample=lambda _: batch), Mock())
+    frames, actions, next_frame = model.compute_losses.call_args.args
+    assert np.array_equal((255 * frames).round(), batch.obs) and np.array_equal(actions, batch.actions)
+    assert np.array_equal((255 * next_frame).round(), batch.next_obs[:, -1:])
+
+
 def test_target_is_next_frame_and_never_blank(dataset):
     replay, steps = dataset
     batch = replay.get(replay.ids())

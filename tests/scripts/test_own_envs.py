@@ -83,6 +83,16 @@ def test_image_env_evaluation_video_and_resume(register_env):
         assert video.get_meta_data()["fps"] == 5 and 2 * steps <= report["returns"][0] <= 3 * steps + 1
 
 
+def test_sticky_actions_apply_to_own_env():
+    env = script.make_env(script.Args(env_id="toy_envs:Counter-v0", sticky_actions=0.25))
+    rewards = []
+    for seed in range(300):
+        env.reset(seed=seed)
+        env.step(0)
+        rewards.append(env.step(1)[1])
+    assert rewards.count(2) / 300 == pytest.approx(0.25, abs=0.07)  # the first action's reward
+
+
 def test_atari_mode_is_honored(register_env):
     env_id = register_env("ale_py.env:AtariEnv", game="pong", full_action_space=True, mode=1, difficulty=3)
     game = script.make_vector_env(script.Args(env_id=env_id), 1).envs[0].unwrapped

@@ -88,6 +88,14 @@ def test_streams_are_combined_for_each_atom():
     assert values[0].tolist() == pytest.approx([-0.1 + 3 * 0.9, -0.5 + 3 * 0.5])
 
 
+def test_small_network_normalizes_hidden_layer():
+    network = rainbow.QNetwork(rainbow.Args(network="small", noisy_std=0), 4)
+    obs = torch.randint(256, (2, 4, 42, 42), dtype=torch.uint8)
+    logits = network.compute_logits(obs)
+    network.hidden.bias.data += 5
+    torch.testing.assert_close(network.compute_logits(obs), logits, atol=1e-3, rtol=0)
+
+
 def test_target_network_has_noise():
     network = rainbow.Agent(make_args(rainbow)).target_network
     first, second = network(torch.zeros(2, 4, 42, 42, dtype=torch.uint8))

@@ -23,6 +23,7 @@ from helpers import (
     train,
 )
 from helpers import dueling_ddqn_per_atari as dueling
+from toy_envs import CounterEnv
 
 from dqn_replay import ReplayBuffer
 
@@ -127,6 +128,20 @@ def test_replay_buffer_follows_flags(script):
         args = make_args(script, prioritized_replay=is_prioritized, prioritized_replay_alpha=0.75, **changes)
         replay = script.make_replay_buffer(args)
         assert (replay.capacity, replay.n_step, replay.gamma, replay.alpha) == (120, 4, 0.25, alpha)
+
+
+@pytest.mark.parametrize("script", [*IMAGE_LOOPS, cartpole_ddqn], ids=get_test_id)
+def test_optimizer_follows_flags(script):
+    (group,) = script.Agent(make_args(script, learning_rate=0.125, adam_eps=0.25)).optimizer.param_groups
+    assert (group["lr"], group["eps"]) == (0.125, 0.25)
+
+
+@pytest.mark.parametrize("script", [ddqn_vizdoom, cartpole_ddqn], ids=get_test_id)
+def test_each_episode_has_new_seed(script, monkeypatch):
+    calls = record_calls(monkeypatch, CounterEnv, "reset")
+    train(script, env_id="toy_envs:Counter-v0", total_timesteps=40)
+    seeds = [call.kwargs["seed"] for call in calls.call_args_list if call.kwargs["seed"]]  # checks use seed 0
+    assert len(set(seeds)) == len(seeds) > 10
 
 
 @pytest.mark.parametrize("script", [*IMAGE_LOOPS, macro_ddqn_vizdoom], ids=get_test_id)

@@ -144,9 +144,10 @@ def test_macro_lstm_equals_lstm_cell():
     cell.load_state_dict(weights | {"bias_hh": torch.zeros(2048)})
     obs, state, expected = torch.randint(256, (2, 4, 60, 80), dtype=torch.uint8), (), None
     for actions in torch.tensor([[4, 4], [0, 3], [2, 1]]):
-        state = network.decode_step(network.encode(obs), actions, state)[1]
+        q_values, state = network.decode_step(network.encode(obs), actions, state)
         expected = cell(torch.cat([network.hidden(obs / 255), network.embedding(actions)], 1), expected)
     torch.testing.assert_close(state, expected)
+    torch.testing.assert_close(q_values.mean(1, keepdim=True), network.value(state[0]))
 
 
 def test_macro_sequence_ends_where_max_q_falls_and_runs_open_loop():
