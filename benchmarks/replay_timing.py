@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 from replay_baselines import BASELINES, DQN_REPLAY_VARIANTS, Recording
 
+ROUND_COUNT = 9
 ROUND_SECONDS = 0.05
 
 
@@ -23,9 +24,9 @@ def get_resident_bytes() -> int:
 
 
 def time_call_us(prepare: Callable[[], Callable[[], Any]]) -> float:
-    """The median over nine rounds of the mean time of a call, excluding its preparation."""
+    """The median over the rounds of the mean time of a call, excluding its preparation."""
     means = []
-    for _ in range(9):
+    for _ in range(ROUND_COUNT):
         times: list[float] = []
         deadline = time.perf_counter() + ROUND_SECONDS
         while not times or time.perf_counter() < deadline:

@@ -3,6 +3,7 @@
 import pickle
 import runpy
 import sys
+from contextlib import chdir
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ def run_benchmark(monkeypatch, capsys):
     """Return a function that returns the cells of the printed tables' rows, by their first cell."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr("replay_timing.ROUND_SECONDS", 0)
+    monkeypatch.setattr("replay_timing.ROUND_COUNT", 1)
 
     def run_benchmark(name, **flags):
         benchmark = import_module(name)
@@ -38,7 +40,15 @@ def test_every_benchmark_has_test():
     assert {name for name in names if f"test_{name}" not in globals()} == {"sb3_dqn"}  # training.py runs that one
 
 
-def test_training(run_benchmark):
+def test_training(run_benchmark, monkeypatch):
+    def run_in_this_process(command, cwd, **_):
+        monkeypatch.setattr(sys, "argv", [str(command[1]), *command[2:]])
+        with chdir(cwd):
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        return SimpleNamespace(poll=lambda: 0, returncode=0)
+
+    monkeypatch.setattr("training.psutil", SimpleNamespace(Popen=run_in_this_process))
+    monkeypatch.setattr("training.WARM_UP", 0)
     script, sb3_flags = "double_dqn_atari.py --train-frequency 400", "--num-envs 1 --train-frequency 400"
     rows = run_benchmark("training", games=("Breakout",), scripts=(script,), sb3_flags=(sb3_flags,), steps=800)
     speed, ratio, *_ = map(parse_number, rows[script])

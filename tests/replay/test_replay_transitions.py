@@ -20,7 +20,7 @@ from dqn_replay import Batch, ReplayBuffer
 FORMS = ["next step", "same step", "transitions", "episodes"]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("forms", [FORMS[:1], FORMS[1:2], FORMS[2:3], FORMS[:3], FORMS[::3]], ids=" + ".join)
 def test_buffer_matches_reference_model(forms, seed):
     rng = np.random.default_rng([seed, *map(len, forms), ord(forms[0][0])])

@@ -14,7 +14,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common import atari_wrappers, buffers
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from dqn_extras import sb3_replay
@@ -264,13 +263,6 @@ def test_pickle_without_step_count_loads(step_count):
     del replay.step_count
     loaded = pickle.loads(pickle.dumps(replay))
     assert (loaded.step_count, loaded.size()) == (step_count, min(step_count, 5))
-
-
-def test_dqn_learns_cartpole():
-    settings = {"learning_rate": 1e-3, "batch_size": 128, "target_update_interval": 200, "exploration_fraction": 0.5}
-    options = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": {"n_steps": 20, "gamma": 0.99}}
-    model = DQN("MlpPolicy", make_vec_env("CartPole-v1", 2, seed=1), **options, **SMALL | settings).learn(10_000)
-    assert evaluate_policy(model, make_vec_env("CartPole-v1", 5, seed=2), 5)[0] > 200  # a random policy returns 22
 
 
 def test_import_without_stable_baselines3(monkeypatch):

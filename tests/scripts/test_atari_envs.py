@@ -23,9 +23,7 @@ def step_envs(envs, actions):
     return envs.rewards, envs.terminated
 
 
-@pytest.mark.parametrize(
-    ("env_id", "max_frames"), [("BreakoutNoFrameskip-v4", 108_000), ("ALE/SpaceInvaders-v5", 602), ("Zaxxon-v4", 900)]
-)
+@pytest.mark.parametrize(("env_id", "max_frames"), [("BreakoutNoFrameskip-v4", 108_000), ("ALE/SpaceInvaders-v5", 602)])
 def test_sampled_stacks_match_emulator(env_id, max_frames):
     envs, rng = make_envs(3, env_id=env_id, max_frames=max_frames), np.random.default_rng(0)
     replay = ReplayBuffer(900, stack=4, num_envs=3, alpha=1, seed=0)

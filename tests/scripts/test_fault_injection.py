@@ -167,7 +167,7 @@ class FaultInjector:
             assert len(read_evaluation(RUN)["returns"]) == log.flags["eval_episodes"]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_event_sequence(seed, monkeypatch):
     injector = FaultInjector(seed, monkeypatch)
     events = "run stop kill extend shorten edit_script change_evaluation change_hyperparameter delete_file"

@@ -18,13 +18,14 @@ from helpers import (
     read_scalars,
     train,
 )
+from processes import run_command
 
 from dqn_extras import minimal_dqn_atari as minimal
 from dqn_replay import Batch, ReplayBuffer
 from dqn_tools import scripts
 from dqn_tools.compare import command as compare
 from dqn_tools.compare import plots
-from dqn_tools.sweep import command as sweep
+from dqn_tools.sweep import plan, preflight
 
 SHORT = {"run_dir": "minimal", "num_envs": 2, "learning_starts": 20, "total_timesteps": 32, "cuda": False}
 
@@ -145,7 +146,13 @@ def test_run_is_never_overwritten():
 def test_edited_copy_is_swept_and_compared_separately(monkeypatch):
     scripts.main(scripts.Args("minimal_dqn_atari"))
     flags = ["--num-envs", "1", "--total-timesteps", "400", "--no-cuda"]
-    assert sweep.main(sweep.Args(("minimal_dqn_atari.py",), ("ALE/Breakout-v5",), (1,), cores=1), flags) == 0
+    (run,) = plan.plan_runs(plan.Args(("minimal_dqn_atari.py",), ("ALE/Breakout-v5",), (1,)), flags)
+    (run.parsed_args,) = preflight.validate_flag_lists(run.script, [run.command[1:]])
+    run.run_dir.mkdir(parents=True)
+    monkeypatch.setattr("dqn_tools.sweep.run.subprocess", Mock(Popen=lambda command, **_: run_command(command[1:])))
+    run.start_process({})
+    run.save_exit_code(0)
+    assert (run.get_status(), run.requested_steps) == ("finished", 400)
 
     path = Path("minimal_dqn_atari.py")
     path.write_text(path.read_text().replace("F.mse_loss", "F.huber_loss"))

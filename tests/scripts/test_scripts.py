@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from documents import ROOT
-from helpers import SCRIPTS, get_test_id, read_config, read_evaluation
+from helpers import DOOM, SCRIPTS, get_test_id, read_config, read_evaluation
 from helpers import dueling_ddqn_per_atari as dueling
 from processes import build_command, run_command
 
@@ -101,7 +101,10 @@ def test_standalone_copy_trains(script):
     imported = set(re.findall(r"^ *(?:from|import) (\w+)", read_source(script), re.MULTILINE))
     assert not imported & {path.name.removesuffix(".py") for path in [*ROOT.iterdir(), *ROOT.glob("*/*.py")]}
     shutil.copy(script.__file__, "mine.py")
-    run_command([*build_command(script, "mine.py", run_dir=None, learning_starts=16), "--total_timesteps", "24"])
+    changes = {"num_envs": 1, "eval_max_steps": 2} if script in DOOM else {}
+    run_command(
+        [*build_command(script, "mine.py", run_dir=None, learning_starts=20, **changes), "--total_timesteps", "24"]
+    )
     (directory,) = Path("runs").glob("*__mine__1__*")
     assert read_evaluation(directory)["step"] == 24
     assert read_config(directory)["versions"]["torch"] == version("torch")

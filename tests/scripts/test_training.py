@@ -13,6 +13,7 @@ from helpers import (
     double_dqn_atari,
     get_test_id,
     load_tensors,
+    macro_ddqn_vizdoom,
     raises_run_error,
     read_scalars,
     train,
@@ -43,6 +44,8 @@ def test_progress_bar_shows_warm_up(capsys):
 @pytest.mark.parametrize("script", DISTINCT_LOOPS, ids=get_test_id)
 def test_seed_determines_weights(script):
     env = BREAKOUT if script is double_dqn_atari else {}  # the Atari scripts share their env code
+    if script is macro_ddqn_vizdoom:
+        env = {"train_frequency": 16, "eval_max_steps": 2}  # its network is large
 
     def train_weights(run_dir, **changes):
         return load_tensors(train(script, run_dir=run_dir, learning_starts=16, total_timesteps=32, **env | changes))
