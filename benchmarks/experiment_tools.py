@@ -66,7 +66,7 @@ def write_run(run_dir: Path, flags: dict, steps: int, score: float) -> None:
 
 def time_command(tool: str, *arguments: object) -> float:
     start_time = time.perf_counter()
-    command = [sys.executable, "-m", f"dqn_tools.{tool}", *map(str, arguments)]
+    command = [sys.executable, "-P", "-m", f"dqn_tools.{tool}", *map(str, arguments)]  # -P: the installed scripts
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start_time
 

@@ -54,7 +54,7 @@ class Args:
         f"--num-envs {'32 --subprocesses' if GPU else 1}",
         "--num-envs 8",
         "--num-envs 8 --subprocesses",
-    )  # the configurations of Stable-Baselines3 to try, on Atari and ViZDoom
+    )  # the configurations of Stable-Baselines3 to try, on Atari and ViZDoom; write --sb3-flags="--num-envs 8"
     cleanrl: Path | None = None  # a script of CleanRL's, such as its rainbow_atari.py, as the baseline instead
 
 

@@ -116,9 +116,9 @@ def test_interval_coverage(run_benchmark):
 
 def test_experiment_tools(run_benchmark, monkeypatch):
     def run_in_this_process(command, **_):
-        monkeypatch.setattr(sys, "argv", command[2:])
+        monkeypatch.setattr(sys, "argv", command[3:])
         with pytest.raises(SystemExit) as raised:
-            runpy.run_module(command[2], run_name="__main__")
+            runpy.run_module(command[3], run_name="__main__")
         assert not raised.value.code
 
     monkeypatch.setattr("experiment_tools.subprocess", SimpleNamespace(run=run_in_this_process, DEVNULL=None))
