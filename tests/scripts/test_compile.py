@@ -51,7 +51,8 @@ def assert_compiles_to_eager_gradients(script, backend, monkeypatch, **changes):
 @pytest.mark.parametrize(
     ("script", "backend", "changes"),
     [
-        *((script, "aot_eager", {}) for script in [double_dqn_atari, dueling_ddqn_per_atari, macro_ddqn_vizdoom]),
+        *((script, "aot_eager", {}) for script in [double_dqn_atari, dueling_ddqn_per_atari]),
+        (macro_ddqn_vizdoom, "aot_eager", {"n_step": 2}),
         (rainbow_atari, "aot_eager", {"motion": True, "random_shift": 2}),
         (ddqn_vizdoom, "eager", {"network": "inception"}),
     ],

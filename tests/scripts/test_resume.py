@@ -196,19 +196,21 @@ def test_repeated_kills_change_nothing(tmp_path):
     assert_same_run(train(cartpole_ddqn, **changes), train(cartpole_ddqn, run_dir="uninterrupted", **changes))
 
 
-@pytest.mark.parametrize("failing_write", range(10))
-def test_full_disk_keeps_last_checkpoint(failing_write, monkeypatch):
-    train(cartpole_ddqn, total_timesteps=30, log_frequency=10, learning_starts=20, **NO_SCHEDULES)
+def test_full_disk_keeps_last_checkpoint(monkeypatch):
     changes = {"total_timesteps": 50, "checkpoint_frequency": 40, "log_frequency": 10, "learning_starts": 20}
     changes |= NO_SCHEDULES
-    writes = count()
+    started = train(cartpole_ddqn, **changes | {"total_timesteps": 30})
+    uninterrupted = train(cartpole_ddqn, run_dir="uninterrupted", **changes)
 
     def fsync(descriptor):
-        if next(writes) >= failing_write:
+        if next(write_indices) >= failing_write:
             os.ftruncate(descriptor, 10)
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, raises_run_error(r"cannot write .*No space"):
-        patch.setattr(os, "fsync", fsync)
-        train(cartpole_ddqn, **changes)
-    assert_same_run(train(cartpole_ddqn, **changes), train(cartpole_ddqn, run_dir="uninterrupted", **changes))
+    for failing_write in range(10):
+        write_indices = count()
+        run_dir = shutil.copytree(started, f"run-{failing_write}")
+        with monkeypatch.context() as patch, raises_run_error(r"cannot write .*No space"):
+            patch.setattr(os, "fsync", fsync)
+            train(cartpole_ddqn, run_dir=run_dir, **changes)
+        assert_same_run(train(cartpole_ddqn, run_dir=run_dir, **changes), uninterrupted)
