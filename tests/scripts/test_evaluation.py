@@ -182,9 +182,9 @@ def test_invalid_model_is_rejected(content, message):
 
 
 def test_shipped_agents():
-    pong = {"env_id": "PongNoFrameskip-v4", "eval_max_frames": 1600, "load_model": str(ROOT / "agents/pong.pt")}
-    report = read_evaluation(train(dueling, eval_only=True, eval_epsilon=0, eval_episodes=2, **pong))
-    assert report["mean_return"] > -3  # in the first 27 seconds, in which a random policy loses about 8 points
+    pong = {"env_id": "PongNoFrameskip-v4", "eval_max_frames": 2400, "load_model": str(ROOT / "agents/pong.pt")}
+    report = read_evaluation(train(dueling, eval_only=True, eval_epsilon=0, eval_episodes=6, **pong))
+    assert report["mean_return"] > 0  # in the first 40 seconds, in which a random policy loses about 13 points
     cartpole = {"hidden_sizes": (64, 64), "eval_episodes": 5, "load_model": str(ROOT / "agents/cartpole.pt")}
     assert read_evaluation(train(cartpole_ddqn, run_dir="pole", eval_only=True, **cartpole))["mean_return"] > 475
 

@@ -14,7 +14,6 @@ from helpers import (
     get_test_id,
     load_tensors,
     macro_ddqn_vizdoom,
-    make_args,
     raises_run_error,
     read_scalars,
     train,
@@ -53,9 +52,7 @@ def test_seed_determines_weights(script):
 
     first = train_weights("first")
     assert are_weights_equal(first, train_weights("again", eval_frequency=24, eval_episodes=2))
-    agents = [script.Agent(make_args(script, seed=seed)) for seed in (1, 2)]
-    assert not are_weights_equal(*(agent.q_network.state_dict() for agent in agents))
-    assert agents[0].rng.random() != agents[1].rng.random()
+    assert not are_weights_equal(first, train_weights("other", seed=2))
     assert [step for step, _ in read_scalars("again")["eval/episodic_return"]] == [24, 32]
 
 

@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from documents import ROOT
 from fake_runs import BREAKOUT, EVALUATION, PONG, RETURN, update_json, write_cleanrl_run, write_events, write_native_run
 from matplotlib.image import imread
 
@@ -14,7 +15,7 @@ from dqn_tools.compare import command as compare
 from dqn_tools.compare import curve_reports, plots, score_plots
 from dqn_tools.human_scores import ATARI_100K, RANDOM_AND_HUMAN
 
-RESULTS = Path(__file__).parents[2] / "docs/results"
+RESULTS = ROOT / "docs/results"
 # Pong: random -20.7, human 14.6. Breakout: 1.7 and 30.5. So these are 0% and 100%, then 100% and 200%.
 TWO_GAMES = [(PONG, -20.7), (PONG, 14.6), (BREAKOUT, 30.5), (BREAKOUT, 59.3)]
 

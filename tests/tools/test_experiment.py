@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from documents import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dqn_tools import scripts
@@ -22,7 +23,7 @@ gym.register("Mine-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episod
 def test_script_is_copied_without_overwriting():
     assert {"cartpole_ddqn", "dqn_atari", "maddpg_per"} <= scripts.find_installed_scripts().keys()
     scripts.main(scripts.Args("maddpg_per"))
-    assert Path("maddpg_per.py").read_bytes() == (Path(__file__).parents[2] / "extras/maddpg_per.py").read_bytes()
+    assert Path("maddpg_per.py").read_bytes() == (ROOT / "extras/maddpg_per.py").read_bytes()
     for name, message in ("maddpg_per", "exists already"), ("absent", "not one of the installed scripts: cartpole"):
         with pytest.raises(SystemExit, match=message):
             scripts.main(scripts.Args(name))

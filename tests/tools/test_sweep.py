@@ -13,6 +13,7 @@ from unittest.mock import Mock
 
 import pytest
 import tyro
+from documents import ROOT
 from fake_runs import RETURN, write_events, write_native_run
 
 from dqn_tools.console import parse_arguments
@@ -21,7 +22,6 @@ from dqn_tools.sweep import progress, slurm
 from dqn_tools.sweep.local import create_queues
 from dqn_tools.sweep.plan import Args, Machine, plan_runs
 
-ROOT = Path(__file__).resolve().parents[2]
 SCRIPT, FIRST_RUN = Path("my script.py"), Path("out/A_B__my_script__1")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 MODULE_STUBS = {
