@@ -51,6 +51,7 @@ def assert_same_run(a, b):
 def test_cartpole_resumes_exactly_mid_episode():
     train(cartpole_ddqn, total_timesteps=337, **NO_SCHEDULES)
     assert len(load_tensors("run", "checkpoint.pt")["record"]) > 1
+    time.sleep(1)  # TensorBoard orders event files by their second, and then by process id
     run_command(build_command(cartpole_ddqn, total_timesteps=500, **NO_SCHEDULES))
     assert_same_run("run", train(cartpole_ddqn, run_dir="uninterrupted", total_timesteps=500, **NO_SCHEDULES))
 
